@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 import hoststep
-from hoststep._launch import device, mirrors
+from hoststep._placement.offload import device, mirrors
 
 PCIE_4 = 25e9
 DEVICE_SECONDS_PER_BYTE = 7 / 900e9  # Snapshot and checksum make seven passes, at 900 GB/s.

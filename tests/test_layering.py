@@ -14,6 +14,7 @@ ROOMS = [
     "distributed",
     "_optim",
     "_launch",
+    "_placement",
     "_kernels",
     "_backends",
     "_rules",

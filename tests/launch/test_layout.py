@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from hoststep._ir import Buffer, Kernel, element_index
 from hoststep._launch import Launch, Task, dense_like, dense_strides, memory_order
-from hoststep._launch.layout import extent, overlaps_itself, plan_walk
+from hoststep._placement.layout import extent, overlaps_itself, plan_walk
 from tests.launch.strategies import any_strides, distinct_strides, offsets, shapes
 
 OUT, IN = Buffer("out", torch.int32), Buffer("in", torch.int32)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from hoststep._ir import Buffer, Kernel
 from hoststep._launch import Launch, Task
-from hoststep._launch.overlap import Spans, waves
+from hoststep._placement.overlap import Spans, waves
 
 thorough = settings(max_examples=200)
 OUT, IN = Buffer("out", torch.int32), Buffer("in", torch.int32)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hoststep._launch import buckets, crossing
+from hoststep._placement.offload import buckets, crossing
 from tests.offload.support import BUCKET, accelerator
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from hoststep._launch import device as devices
+from hoststep._placement.offload import device as devices
 
 
 class Stream:

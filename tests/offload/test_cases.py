@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hoststep
-from hoststep._launch import device as devices
+from hoststep._placement.offload import device as devices
 from tests.offload import late
 from tests.offload.support import accelerator, backward
 

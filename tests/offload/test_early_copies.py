@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hoststep
-from hoststep._launch import device as devices
+from hoststep._placement.offload import device as devices
 from tests.offload.support import BUCKET, accelerator, random_backward
 
 LAYERS, BUCKET_BYTES = 4, 4 * BUCKET

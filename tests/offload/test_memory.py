@@ -11,9 +11,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hoststep
-from hoststep._launch import buckets
-from hoststep._launch import device as devices
-from hoststep._launch.arena import Arena
+from hoststep._placement.offload import buckets
+from hoststep._placement.offload import device as devices
+from hoststep._placement.offload.arena import Arena
 from tests.offload import late
 from tests.offload.support import accelerator
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hoststep import AdamW, Lamb
-from hoststep._launch import buckets
+from hoststep._placement.offload import buckets
 from tests.distributed.ranks import launch
 from tests.offload.support import BUCKET, assert_same, offloaded, outcome, plain, random_backward
 

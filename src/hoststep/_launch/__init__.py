@@ -2,6 +2,6 @@
 
 from hoststep._launch.interrupts import Uninterrupted
 from hoststep._launch.launch import Launch, Task
-from hoststep._launch.layout import dense_like, dense_strides, memory_order
+from hoststep._placement.layout import dense_like, dense_strides, memory_order
 
 __all__ = ["Launch", "Task", "Uninterrupted", "dense_like", "dense_strides", "memory_order"]

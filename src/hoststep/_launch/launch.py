@@ -12,10 +12,10 @@ from torch.autograd.graph import increment_version
 
 from hoststep._backends import Passes, Row, Table, make_table, requested_target
 from hoststep._ir import Kernel
-from hoststep._launch import overlap
-from hoststep._launch.checks import check_addressable, check_backed, check_device, is_backed
-from hoststep._launch.layout import Walk, plan_walk
-from hoststep._launch.watch import Watch, storage_sizes
+from hoststep._placement import overlap
+from hoststep._placement.checks import check_addressable, check_backed, check_device, is_backed
+from hoststep._placement.layout import Walk, plan_walk
+from hoststep._placement.watch import Watch, storage_sizes
 
 
 class Task(NamedTuple):

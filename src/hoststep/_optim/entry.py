@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hoststep._launch import sharding
-from hoststep._launch.checks import check_addressable, check_device
 from hoststep._optim.settings import Settings
 from hoststep._optim.storage import WEIGHT_DTYPES, State, Storage, raw, raw_buffer
+from hoststep._placement.checks import check_addressable, check_device
 
 Rows = tuple[Tensor, ...]
 """The indices that a sparse gradient names."""

@@ -12,7 +12,6 @@ from torch.autograd.graph import increment_version
 from hoststep._kernels import noise_scalars
 from hoststep._launch import Launch, Task, sharding
 from hoststep._launch.norm import NormPass
-from hoststep._launch.offload import Offload
 from hoststep._optim import planning, undo
 from hoststep._optim.batch import Batch
 from hoststep._optim.counters import Counters
@@ -20,6 +19,7 @@ from hoststep._optim.entry import Entry, raw_gradient
 from hoststep._optim.settings import Settings
 from hoststep._optim.storage import BLOCK_LAYOUT_KEY, ORDINAL_KEY, State, States, raw
 from hoststep._optim.undo import Undo
+from hoststep._placement.offload.pipeline import Offload
 
 _STEP = itemgetter("step")
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from hoststep._ir import Kernel
 from hoststep._kernels import Update, update_kernel
 from hoststep._launch import Task, dense_like, sharding
-from hoststep._launch.checks import check_writable
 from hoststep._optim import state as states
 from hoststep._optim.batch import Batch, naming
 from hoststep._optim.entry import Entry, check_pair
 from hoststep._optim.settings import Settings
 from hoststep._optim.storage import ORDINAL_KEY, State, States, Storage, state_device, storage_for
 from hoststep._optim.undo import Undo
+from hoststep._placement.checks import check_writable
 
 
 def _free_ordinals(all_state: States) -> Callable[[int], int]:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from hoststep._launch import Uninterrupted
-from hoststep._launch.offload import Offload
 from hoststep._optim.batch import Batch
 from hoststep._optim.flat_shards import check_flat_shards
 from hoststep._optim.plan import Plan
 from hoststep._optim.settings import Settings, SettingsReader
 from hoststep._optim.storage import States
 from hoststep._optim.undo import Undo
+from hoststep._placement.offload.pipeline import Offload
 
 _CLIP_EPSILON = 1e-6  # clip_grad_norm_'s.
 

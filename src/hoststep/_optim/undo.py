@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from hoststep._launch import memory_order
-from hoststep._launch.checks import check_writable
 from hoststep._optim.batch import naming
 from hoststep._optim.entry import Entry
 from hoststep._optim.storage import State, States, raw
+from hoststep._placement.checks import check_writable
 
 _WORTH_TRADING = 1 << 16
 

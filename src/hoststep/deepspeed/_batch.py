@@ -13,7 +13,7 @@ from hoststep._formats import Flushed, Nearest
 from hoststep._ir import Kernel
 from hoststep._kernels import Update, update_kernel
 from hoststep._launch import Task, sharding
-from hoststep._launch.checks import check_addressable
+from hoststep._placement.checks import check_addressable
 from hoststep._rules import Rule
 from hoststep.deepspeed._launches import Loan, borrow
 

@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from hoststep._kernels import square_sum_kernel
 from hoststep._launch import Launch, Task, sharding
-from hoststep._launch.checks import check_addressable
 from hoststep._optim.flat_shards import refuse_layer_norms
+from hoststep._placement.checks import check_addressable
 from hoststep._rules import Rule
 from hoststep._rules.uncorrected_lamb import UncorrectedLambRule
 from hoststep.deepspeed._batch import HOST_OR_XPU

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from hoststep._launch import buckets
-from hoststep._launch.arena import Memory
-from hoststep._launch.buckets import Form, Segment
+from hoststep._placement.offload import buckets
+from hoststep._placement.offload.arena import Memory
+from hoststep._placement.offload.buckets import Form, Segment
 
 Parts = Sequence[tuple[Segment, Form, Tensor | None]]
 """A bucket's segments, each with its tensor on the device. An absent one counts as zeros."""

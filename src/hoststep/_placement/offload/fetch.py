@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from hoststep._launch.crossing import Parts
-from hoststep._launch.mirrors import Bucket, Copy, Mirrors, Train
+from hoststep._placement.offload.crossing import Parts
+from hoststep._placement.offload.mirrors import Bucket, Copy, Mirrors, Train
 
 Find = Callable[[int], Tensor | None]
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from hoststep._launch.arena import Arena
-from hoststep._launch.buckets import Form
-from hoststep._launch.checks import check_copyable, is_backed
-from hoststep._launch.early_copies import EarlyCopies
-from hoststep._launch.fetch import Fetch
-from hoststep._launch.layout import extent
-from hoststep._launch.mirrors import Mirrors
-from hoststep._launch.watch import Watch
+from hoststep._placement.checks import check_copyable, is_backed
+from hoststep._placement.layout import extent
+from hoststep._placement.offload.arena import Arena
+from hoststep._placement.offload.buckets import Form
+from hoststep._placement.offload.early_copies import EarlyCopies
+from hoststep._placement.offload.fetch import Fetch
+from hoststep._placement.offload.mirrors import Mirrors
+from hoststep._placement.watch import Watch
 
 
 class _Checked:

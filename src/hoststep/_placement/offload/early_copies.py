@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
-from hoststep._launch.mirrors import Mirrors, Train
+from hoststep._placement.offload.mirrors import Mirrors, Train
 
 _PATIENCE = 3
 """After this many stale copies in a row, as under DDP, they only take up the bus."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hoststep._launch.layout import Order, dense_strides, memory_order
+from hoststep._placement.layout import Order, dense_strides, memory_order
 
 BUCKET_ELEMENTS = 1 << 24
 """A multiple of BLOCK, so that a tensor's update can be divided where its buckets are.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hoststep._launch import buckets, device
+from hoststep._placement.offload import buckets, device
 
 _ALIGNMENT = 64
 _SPARE_SHARE = 0.09

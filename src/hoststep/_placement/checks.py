@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hoststep._backends import DEVICE_TYPES
-from hoststep._launch.layout import extent, overlaps_itself
-from hoststep._launch.overlap import Spans
+from hoststep._placement.layout import extent, overlaps_itself
+from hoststep._placement.overlap import Spans
 
 
 def check_addressable(tensor: object, role: str) -> None:

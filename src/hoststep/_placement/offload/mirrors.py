@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hoststep._launch import buckets, device
-from hoststep._launch.arena import Arena, Memory
-from hoststep._launch.buckets import Form, Segment, Unit
-from hoststep._launch.crossing import Crossing, Parts
+from hoststep._placement.offload import buckets, device
+from hoststep._placement.offload.arena import Arena, Memory
+from hoststep._placement.offload.buckets import Form, Segment, Unit
+from hoststep._placement.offload.crossing import Crossing, Parts
 
 
 def _present(parts: Parts) -> list[Tensor]:

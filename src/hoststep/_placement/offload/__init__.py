@@ -1,0 +1,1 @@
+"""Weights on a device, with their state and their update on the host."""
