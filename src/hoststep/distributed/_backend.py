@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from hoststep.distributed._connect import connect
+from hoststep.distributed._forwarding import ForwardingGroup
 from hoststep.distributed._staging import is_plain, plain_copy, write_back
 from hoststep.distributed._work import FinishedWork, PendingWork, Tensors
 
@@ -24,16 +25,11 @@ def _require_cpu(tensor: torch.Tensor) -> None:
         )
 
 
-class HoststepGroup(dist.ProcessGroup):
+class HoststepGroup(ForwardingGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg]
-        self._gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
-        self._plain_group = cast(Any, dist.ProcessGroup)(rank, size)
-        for group in (self, self._plain_group):
-            # torch sends each collective that is not overridden to the device's backend.
-            group._register_backend(torch.device("cpu"), self.BackendType.GLOO, self._gloo)
-            if hasattr(group, "_set_default_backend"):  # Since torch 2.6.
-                group._set_default_backend(self.BackendType.GLOO)
+        gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        super().__init__(gloo)
+        self._gloo: Any = gloo
         self.communicator = connect(self._gloo)
         if self.communicator is not None:
             weakref.finalize(self, self.communicator.release)
@@ -103,30 +99,3 @@ class HoststepGroup(dist.ProcessGroup):
         if self.communicator is not None:
             self.communicator.abort()
         super().abort()
-
-
-def _forwarded(name: str) -> Any:
-    def forward(self: HoststepGroup, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._plain_group, name)(*args, **kwargs)
-
-    return forward
-
-
-# For a subclass that leaves these alone, torch calls gloo with the GIL held. That deadlocks with
-# a gloo thread that holds its queue's lock and needs the GIL to free a tensor.
-for _name in (
-    "all_gather_single_coalesced",
-    "all_to_all_single",
-    "allgather",
-    "allgather_into_tensor_coalesced",
-    "alltoall_base",
-    "barrier",
-    "broadcast",
-    "recv",
-    "reduce_scatter",
-    "reduce_scatter_single_coalesced",
-    "reduce_scatter_tensor_coalesced",
-    "send",
-):
-    if hasattr(dist.ProcessGroup, _name):
-        setattr(HoststepGroup, _name, _forwarded(_name))
