@@ -23,7 +23,8 @@ static int run(void *base, int rank) {
         float *data = malloc(length * sizeof(float));
         for (int64_t i = 0; i < length; i++) data[i] = i + rank;
         int64_t status = begin(&plan, data, length);
-        for (; status == STALLED; stalls++) status = resume(&plan, data, length);
+        for (; status == STALLED || status == WOKEN; status = resume(&plan, data, length))
+            stalls += status == STALLED;
         if (status != DONE) return 1;
         for (int64_t i = 0; i < length; i++)
             if (data[i] != 3 * i + 3) return 1;

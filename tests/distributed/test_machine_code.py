@@ -45,7 +45,8 @@ def test_arm_build_sums_under_qemu(tmp_path):
     for name, source in (sources | {"collective": collective.source(target)}).items():
         (tmp_path / f"{name}.o").write_bytes(jit.object_file(source, target))
     macros = [
-        f"-D{name}={getattr(collective, name)}" for name in ("DONE", "STALLED", "REGION_BYTES")
+        f"-D{name}={getattr(collective, name)}"
+        for name in ("DONE", "STALLED", "WOKEN", "REGION_BYTES")
     ]
     inputs = [Path(__file__).with_name("arm_ranks.c"), *tmp_path.glob("*.o")]
     program = tmp_path / "ranks"

@@ -2,15 +2,15 @@
 
 import weakref
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from hoststep.distributed import _fallback
 from hoststep.distributed._connect import connect
 from hoststep.distributed._forwarding import ForwardingGroup
-from hoststep.distributed._staging import is_plain, plain_copy, write_back
-from hoststep.distributed._work import FinishedWork, PendingWork, Tensors
+from hoststep.distributed._work import FinishedWork, Tensors
 
 NAME = "hoststep"
 _OP_NAMES = {op: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
@@ -29,7 +29,7 @@ class HoststepGroup(ForwardingGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: timedelta) -> None:
         gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         super().__init__(gloo)
-        self._gloo: Any = gloo
+        self._gloo = gloo
         self.communicator = connect(self._gloo)
         if self.communicator is not None:
             weakref.finalize(self, self.communicator.release)
@@ -57,7 +57,7 @@ class HoststepGroup(ForwardingGroup):
                 opts.timeout = timeout
         _require_cpu(tensors[0])
         if self.communicator is None:
-            return self._through_gloo(tensors[0], opts)
+            return _fallback.all_reduce(self._gloo, tensors[0], opts)
         return self._through_shared_memory(tensors, opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> dist.Work:
@@ -65,7 +65,7 @@ class HoststepGroup(ForwardingGroup):
         for tensor in tensors:
             _require_cpu(tensor)
         if self.communicator is None:
-            return cast(dist.Work, self._gloo.allreduce_coalesced(tensors, opts))
+            return _fallback.all_reduce_coalesced(self._gloo, tensors, opts)
         return self._through_shared_memory(list(tensors), opts)
 
     def _through_shared_memory(self, tensors: Tensors, opts: Any) -> dist.Work:
@@ -77,18 +77,6 @@ class HoststepGroup(ForwardingGroup):
             return self.communicator.start(tensors, op, timeout)
         self.communicator.all_reduce(tensors, op, timeout)
         return FinishedWork(tensors)
-
-    def _through_gloo(self, tensor: torch.Tensor, opts: dist.AllreduceOptions) -> dist.Work:
-        if tensor.layout is not torch.strided or is_plain(tensor):
-            return cast(dist.Work, self._gloo.allreduce([tensor], opts))
-        # gloo takes every tensor for a contiguous one.
-        staged, work = plain_copy(tensor), PendingWork([tensor])
-
-        def finish(future: torch.futures.Future[Tensors]) -> None:
-            work.run(lambda: write_back(tensor, future.value()[0]))
-
-        self._gloo.allreduce([staged], opts).get_future().add_done_callback(finish)
-        return work
 
     def shutdown(self) -> None:
         if self.communicator is not None:

@@ -4,13 +4,16 @@ import hashlib
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from hoststep._backends.cpu import collective
 from hoststep._backends.cpu.waiting import NAP_SECONDS
+from hoststep._backends.memory import is_backed
 from hoststep._kernels.allreduce import allreduce_kernel
+from hoststep.distributed._errors import Refused
 from hoststep.distributed._segment import Segment
 
 # The shared failure word holds one of these and a rank.
@@ -23,8 +26,12 @@ _FAILURES = {
 _DESCRIPTION_BYTES = 256
 
 
-class Refused(dist.DistBackendError):
-    """An error that leaves the tensor as it was and the ranks in step, so the group is usable."""
+def require_in_place(tensor: torch.Tensor, address: int, size: int) -> None:
+    """After a wait, in which another thread may have freed or moved a contiguous tensor."""
+    if tensor.data_ptr() != address or not is_backed(tensor, address, size):
+        raise dist.DistBackendError(
+            "hoststep allreduce failed: the tensor's storage was freed or resized during the call"
+        )
 
 
 def _tag(kind: str) -> int:
@@ -52,16 +59,17 @@ class Channel:
         self._sum_plans: dict[tuple[torch.dtype, str], bytes] = {}
         self._gather_plan = endpoint.staging_plan(_tag("gather"), itemsize=1)
 
-    def sum(self, tensor: torch.Tensor, op: str) -> None:
-        """The SUM or AVG of a contiguous float tensor."""
+    def sum(self, tensor: torch.Tensor, address: int, op: str) -> None:
+        """The SUM or AVG of a float tensor whose values lie in order at `address`."""
         dtype = tensor.dtype
         plan = self._sum_plans.get((dtype, op))
         if plan is None:
             kernel = allreduce_kernel(dtype, self.ranks, op == "AVG")
             plan = self._sum_plans[dtype, op] = self._endpoint.sum_plan(_tag(kernel.name), kernel)
-        address, elements = tensor.data_ptr(), tensor.numel()
+        elements = tensor.numel()
         if status := self._endpoint.begin(plan, address, elements):
-            self._see_through(status, plan, address, elements, f"{op} of {elements} {dtype}")
+            resume = partial(self._resume_sum, tensor, plan, address, elements)
+            self._see_through(status, resume, f"{op} of {elements} {dtype}")
 
     def compare(self, description: str) -> None:
         """Raises Refused unless every rank gives the same description."""
@@ -71,9 +79,11 @@ class Channel:
         """Stacks every rank's tensor, which is contiguous and of the same shape and dtype."""
         rows = tensor.new_empty((self.ranks, *tensor.shape))
         row_bytes = rows.view(self.ranks, tensor.numel()).view(torch.uint8)
+        address = tensor.data_ptr()
         for start in range(0, tensor.nbytes, collective.SLOT_BYTES):
             length = min(collective.SLOT_BYTES, tensor.nbytes - start)
-            self._call(self._gather_plan, tensor.data_ptr() + start, length, "a gather")
+            require_in_place(tensor, address, tensor.nbytes)
+            self._call(self._gather_plan, address + start, length, "a gather")
             row_bytes[:, start : start + length] = self._endpoint.staged(length)
         return rows
 
@@ -88,20 +98,25 @@ class Channel:
             self._endpoint.close()
             self._segment.close()
 
-    def _call(self, plan: bytes, address: int, elements: int, description: str) -> None:
-        status = self._endpoint.begin(plan, address, elements)
-        self._see_through(status, plan, address, elements, description)
+    def _resume_sum(self, tensor: torch.Tensor, plan: bytes, address: int, elements: int) -> int:
+        require_in_place(tensor, address, elements * tensor.itemsize)
+        return self._endpoint.resume(plan, address, elements)
 
-    def _see_through(
-        self, status: int, plan: bytes, address: int, elements: int, description: str
-    ) -> None:
+    def _call(self, plan: bytes, address: int, elements: int, description: str) -> None:
+        """For a staging plan, which has read all that it will before it waits."""
+        status = self._endpoint.begin(plan, address, elements)
+        resume = partial(self._endpoint.resume, plan, address, elements)
+        self._see_through(status, resume, description)
+
+    def _see_through(self, status: int, resume: Callable[[], int], description: str) -> None:
         stalled_at, stalled_since = -1, 0.0
-        while status == collective.STALLED and not self._closed_because:
-            step = self._endpoint.counters()[self._rank]
-            if step != stalled_at:
-                stalled_at, stalled_since = step, time.monotonic() - NAP_SECONDS
-            self._check_peers(step, time.monotonic() - stalled_since)
-            status = self._endpoint.resume(plan, address, elements)
+        while status in (collective.STALLED, collective.WOKEN) and not self._closed_because:
+            if status == collective.STALLED:
+                step = self._endpoint.counters()[self._rank]
+                if step != stalled_at:
+                    stalled_at, stalled_since = step, time.monotonic() - NAP_SECONDS
+                self._check_peers(step, time.monotonic() - stalled_since)
+            status = resume()
         if status == collective.DISAGREED:
             raise self._disagreement(description)
         if status != collective.DONE:

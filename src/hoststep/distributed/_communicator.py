@@ -9,7 +9,8 @@ from functools import partial
 import torch
 
 from hoststep.distributed import _routes
-from hoststep.distributed._channel import Channel, Refused
+from hoststep.distributed._channel import Channel
+from hoststep.distributed._errors import Refused
 from hoststep.distributed._work import PendingWork, Tensors
 from hoststep.distributed._worker import Worker
 
@@ -29,11 +30,10 @@ class Communicator:
                 self._worker.drain()
             with self._lock:
                 channel.call_timeout = timeout
-                if len(tensors) != 1:
-                    kinds = [(tensor.numel(), tensor.dtype) for tensor in tensors]
-                    channel.compare(f"{op} of {len(tensors)} tensors {kinds}")
-                for tensor in tensors:
-                    _routes.all_reduce(channel, tensor, op)
+                if len(tensors) == 1:
+                    _routes.all_reduce(channel, tensors[0], op)
+                else:
+                    _routes.all_reduce_coalesced(channel, tensors, op)
         except Refused:
             raise
         except BaseException:

@@ -9,7 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from hoststep.distributed._backend import HoststepGroup
 from hoststep.distributed._communicator import Communicator
 from hoststep.distributed._connect import connect
-from hoststep.distributed._staging import plain_copy, write_back
+from hoststep.distributed._fallback import needs_staging, require_usable
+from hoststep.distributed._staging import plain_copy, writing_to
 
 _communicators: dict[int, Communicator | None] = {}  # By the id of a living group.
 
@@ -26,7 +27,8 @@ def all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> 
         group: The default group if None.
 
     Raises:
-        torch.distributed.DistBackendError: The ranks disagree, or one is dead or too late.
+        torch.distributed.DistBackendError: The ranks disagree, one is dead or too late, or a
+            tensor's storage has been freed.
     """
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"all_reduce takes a tensor, not {type(tensor).__name__}")
@@ -36,12 +38,19 @@ def all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> 
         if communicator is not None:
             communicator.all_reduce([tensor], "SUM")
             return
-    if tensor.layout is not torch.strided or tensor.is_contiguous():
-        dist.all_reduce(tensor, group=group)
+        staging = False
+        if isinstance(chosen, dist.ProcessGroup):
+            require_usable(_gloo_of(chosen), [tensor])
+            staging = needs_staging(tensor)
     else:
+        staging = tensor.layout is torch.strided and not tensor.is_contiguous()
+    if staging:
         staged = plain_copy(tensor)
         dist.all_reduce(staged, group=group)
-        write_back(tensor, staged)
+        with writing_to(tensor):
+            tensor.copy_(staged)
+    else:
+        dist.all_reduce(tensor, group=group)
 
 
 def _look_up(group: object) -> Communicator | None:
@@ -53,12 +62,17 @@ def _look_up(group: object) -> Communicator | None:
     return _communicators[id(group)]
 
 
+def _gloo_of(group: dist.ProcessGroup) -> dist.ProcessGroupGloo | None:
+    cpu = torch.device("cpu")
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    return backend if isinstance(backend, dist.ProcessGroupGloo) else None
+
+
 def _communicator_for(group: dist.ProcessGroup) -> Communicator | None:
     if isinstance(group, HoststepGroup):
         return group.communicator
-    cpu = torch.device("cpu")
-    backend = group._get_backend(cpu) if cpu in group._device_types else None
-    communicator = connect(backend) if isinstance(backend, dist.ProcessGroupGloo) else None
+    gloo = _gloo_of(group)
+    communicator = None if gloo is None else connect(gloo)
     if communicator is not None:
         weakref.finalize(group, communicator.release)
     return communicator

@@ -37,8 +37,11 @@ _SLICED_FROM_BYTES = 32 * 1024
 _COUNTER, _SIGNATURES = 0, 1
 _FAILURE = 2 * waiting.SLEEPERS  # In rank 0's header only.
 
-DONE, STALLED, DISAGREED, UNAVAILABLE = range(4)
-"""What a call returns. After STALLED, `resume` carries on with the same arguments."""
+DONE, STALLED, WOKEN, DISAGREED, UNAVAILABLE = range(5)
+"""What a call returns. After STALLED or WOKEN, `resume` carries on with the same arguments.
+
+WOKEN follows a sleep until a peer made the call, in which the caller's data may have gone.
+"""
 
 _IDLE, _CLOSED = 0, -1  # Values of `step`.
 
@@ -110,7 +113,7 @@ class _Steps:
             for word, value in enumerate(self.signature):
                 code.write("i64", value, self.posted(self.rank, self.filling), word)
         with code.when(code.integer("icmp sgt", step, 0)):
-            self.each_peer(lambda peer: self.wait_for(peer, clock))
+            self.each_peer(lambda peer: self.wait_for(peer, clock, step))
         with code.when(code.integer("icmp eq", step, 1)):
             self.each_peer(self.compare_with)
 
@@ -141,13 +144,15 @@ class _Steps:
         with code.loop(1, self.ranks) as distance:
             visit(code.integer("urem", code.integer("add", self.rank, distance), self.ranks))
 
-    def wait_for(self, peer: str, clock: str) -> None:
+    def wait_for(self, peer: str, clock: str, step: str) -> None:
         code = self.code
         arrived = code.let(
             f"call i64 @await_counter(ptr {self.libc}, ptr {self.region(peer)}, i64 {clock}, "
             f"i64 {_field(code, self.state, _State.spin)})"
         )
-        code.give_if(code.integer("icmp eq", arrived, 0), STALLED)
+        code.give_if(code.integer("icmp eq", arrived, waiting.NOT_REACHED), STALLED)
+        with code.when(code.integer("icmp eq", step, 1)):
+            code.give_if(code.integer("icmp eq", arrived, waiting.REACHED_ASLEEP), WOKEN)
 
     def compare_with(self, peer: str) -> None:
         code = self.code

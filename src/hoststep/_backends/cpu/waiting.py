@@ -16,6 +16,9 @@ NAP_SECONDS = 0.05
 SLEEPERS = 16
 """Words from a counter to the number of processes asleep on it, which has its own cache line."""
 
+NOT_REACHED, REACHED, REACHED_ASLEEP = range(3)
+"""What @await_counter returns."""
+
 LIBC_FUNCTIONS = ("syscall", "clock_gettime", "memcpy")
 
 # Both are little-endian, so the futex, which has 32 bits, is the counter's low half.
@@ -95,12 +98,12 @@ def raise_function(target: Target) -> Function:
 
 
 def await_function(target: Target) -> Function:
-    """@await_counter spins for `%spin` ns, then naps once. It returns 1 if `%value` is reached."""
+    """@await_counter spins for `%spin` ns, then naps once, or until `%value` is reached."""
     code = Returning("await_counter", "ptr %libc, ptr %counter, i64 %value, i64 %spin")
 
-    def return_if_reached() -> None:
+    def return_if_reached(result: int = REACHED) -> None:
         seen = code.let("load atomic i64, ptr %counter acquire, align 8")
-        code.give_if(code.integer("icmp sge", seen, "%value"), 1)
+        code.give_if(code.integer("icmp sge", seen, "%value"), result)
 
     return_if_reached()
     deadline = code.integer("add", _nanoseconds(code), "%spin")
@@ -117,6 +120,6 @@ def await_function(target: Target) -> Function:
         nap = code.variable("[2 x i64]", f"[i64 0, i64 {round(NAP_SECONDS * 1e9)}]")
         _futex(code, target, _FUTEX_WAIT, code.integer("and", seen, 2**32 - 1), nap)
     code.let(f"atomicrmw sub ptr {sleepers}, i64 1 monotonic")
-    return_if_reached()
-    code.give(0)
+    return_if_reached(REACHED_ASLEEP)
+    code.give(NOT_REACHED)
     return code
