@@ -25,6 +25,8 @@ _INSTRUCTIONS = {
     "less": ("fcmp olt", "icmp slt"),
     "less_equal": ("fcmp ole", "icmp sle"),
     "equal": ("fcmp oeq", "icmp eq"),
+    "above_unsigned": (None, "icmp ugt"),
+    "unordered": ("fcmp uno", None),
 }
 _CONVERSIONS = {
     (F32, F64): "fpext",
@@ -117,6 +119,8 @@ class Lanes:
         match op:
             case "constant":
                 return self.splat(_literal(value.attr, value.type), value.type)
+            case "rarely":
+                return self[args[0]]
             case "select":
                 operands = ", ".join(f"{self.type(arg.type)} {self[arg]}" for arg in args)
                 return self._code.let(f"select {operands}")

@@ -90,6 +90,12 @@ class Value:
     def __ge__(self, other: Value | float) -> Value:
         return self.lift(other) <= self
 
+    def above_unsigned(self, other: Value | int) -> Value:
+        return self._compare("above_unsigned", other)
+
+    def is_nan(self) -> Value:
+        return self._compare("unordered", self)
+
     def equals(self, other: Value | float) -> Value:
         return self._compare("equal", other)
 
@@ -148,6 +154,11 @@ def maximum(value: Value, other: Value | float) -> Value:
 def minimum(value: Value, other: Value | float) -> Value:
     """Keeps a NaN in `value`."""
     return select(value > other, value.lift(other), value)
+
+
+def rarely(condition: Value) -> Value:
+    """`condition`, which needs no block_max. A back end may bet that it is false in a block."""
+    return Value("rarely", BOOL, (condition,))
 
 
 def to_half(value: Value) -> Value:
