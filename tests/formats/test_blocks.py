@@ -3,12 +3,14 @@ import math
 import pytest
 import torch
 
-from hoststep._formats import ScaledBytes
+from hoststep._formats import ScaledBytes, ScaledHalves
 from hoststep._ir import BLOCK
-from tests.formats.codec import MOST_NOISE, decode, encode, round_trip
+from tests.formats.codec import MOST_NOISE, decode, encode, every_value, round_trip
 
 SIGNED, UNSIGNED = ScaledBytes(signed=True), ScaledBytes(signed=False)
+FINE = [ScaledHalves(signed=True), ScaledHalves(signed=False)]
 both = pytest.mark.parametrize("format", [SIGNED, UNSIGNED], ids=["signed", "unsigned"])
+every_format = pytest.mark.parametrize("format", [SIGNED, UNSIGNED, *FINE], ids=repr)
 
 
 def _moments(format, blocks=200):
@@ -21,7 +23,7 @@ def test_adams_state_is_within_its_budget():
     assert SIGNED.bytes_per_element + UNSIGNED.bytes_per_element <= 2.25
 
 
-@both
+@every_format
 @pytest.mark.parametrize("noise", [0, MOST_NOISE])
 def test_a_blocks_largest_value_is_exact(format, noise):
     values = _moments(format)
@@ -30,7 +32,7 @@ def test_a_blocks_largest_value_is_exact(format, noise):
     assert (back * values.sign() >= 0).all()
 
 
-@both
+@every_format
 @pytest.mark.parametrize("noise", [0, MOST_NOISE])
 def test_an_unchanged_value_does_not_drift(format, noise):
     settled = round_trip(format, _moments(format))
@@ -47,6 +49,26 @@ def test_larger_codes_mean_larger_values(format):
         assert (values.diff() > 0).all()
 
 
+@every_format
+@pytest.mark.parametrize("noise", [0, MOST_NOISE])
+@pytest.mark.parametrize("scale", [1.0, 1.37, 1.999, 3.4e38, 1e-20, 1e-36, 1.2e-38])
+def test_every_code_comes_back(format, noise, scale):
+    top, dtype = 126 if format.signed else 254, format.buffers("")[0].dtype
+    ladder = every_value(torch.float16) if dtype.is_floating_point else torch.arange(-126, 255)
+    ladder = ladder[(ladder <= top) & (ladder >= (-top if format.signed else 4))].to(dtype)
+    codes = torch.stack([ladder, torch.full_like(ladder, top)], 1).flatten()
+    values = decode(format, [codes, torch.full((-(-len(codes) // BLOCK),), scale)])
+    assert torch.equal(round_trip(format, values, noise), values)
+
+
+@both
+def test_a_cast_code_keeps_its_meaning(format):
+    codes, fine = torch.arange(256).to(format.buffers("")[0].dtype), ScaledHalves(format.signed)
+    for scale in (1.37, 3.4e38, 1e-36, 0.0):
+        scales = torch.full((2,), scale)
+        assert torch.equal(decode(fine, [codes.half(), scales]), decode(format, [codes, scales]))
+
+
 @both
 def test_rounding_is_nearly_unbiased(format):
     block = torch.cat([torch.ones(1), 0.01 + 0.99 * torch.rand(BLOCK - 1)]) * 1.37
@@ -57,7 +79,7 @@ def test_rounding_is_nearly_unbiased(format):
     assert bias.max() < 0.03  # Between two codes that straddle a corner of the curve.
 
 
-@both
+@every_format
 @pytest.mark.parametrize("poison", [math.inf, math.nan])
 def test_a_nonfinite_value_leaves_its_block_alone(format, poison):
     values = _moments(format)
@@ -70,7 +92,7 @@ def test_a_nonfinite_value_leaves_its_block_alone(format, poison):
     assert torch.equal(back[healthy], expected[healthy])
 
 
-@both
+@every_format
 @pytest.mark.parametrize("tail", [1, 7, 17, BLOCK - 1])
 def test_a_last_short_block_is_as_if_padded_with_zeros(format, tail, target):
     values, length = _moments(format, 3), 2 * BLOCK + tail

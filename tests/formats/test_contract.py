@@ -21,7 +21,11 @@ MOMENTS = {
     for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int8)
     for signed in ([True, False] if dtype is torch.int8 else [True])
 }
-FORMATS = WEIGHTS | MOMENTS
+FINE = {
+    f"int8fine-{'signed' if signed else 'unsigned'}": moment_format(torch.int8, signed, fine=True)
+    for signed in (True, False)
+}
+FORMATS = WEIGHTS | MOMENTS | FINE
 pytestmark = pytest.mark.parametrize("name", FORMATS)
 
 
@@ -39,8 +43,7 @@ def _values(name):
 @pytest.mark.parametrize("noise", [0, MOST_NOISE, None])
 def test_error_bound(name, noise):
     format, values = FORMATS[name], _values(name)
-    dtype = format.buffers("")[0].dtype
-    largest = torch.finfo(dtype if dtype.is_floating_point else torch.float32).max
+    largest = torch.finfo(torch.float32 if "int8" in name else format.buffers("")[0].dtype).max
     values = values[values.abs() <= largest]
     sizes = values.double().abs()
     peaks = torch.nn.functional.pad(sizes, (0, -len(sizes) % BLOCK)).view(-1, BLOCK).amax(1)
@@ -67,8 +70,8 @@ def test_zeros_infinities_and_nan(name, noise):
 
 def test_size(name):
     kind, manner = name.split("-")
-    expected = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int8": 1 + 4 / 128}[kind]
-    expected += 2 * (manner == "compensated")
+    sizes = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int8": 1 + 4 / 128}
+    expected = (sizes | {"int8fine": 2 + 4 / 128})[kind] + 2 * (manner == "compensated")
     stored = encode(FORMATS[name], _values(name)[: 10 * BLOCK])
     assert FORMATS[name].bytes_per_element == expected
     assert sum(tensor.nbytes for tensor in stored) == expected * 10 * BLOCK

@@ -3,7 +3,7 @@
 import torch
 
 from hoststep._formats.base import Format
-from hoststep._formats.blocks import ScaledBytes
+from hoststep._formats.blocks import ScaledBytes, ScaledHalves
 from hoststep._formats.compensated import CompensatedBfloat16, CompensatedFloat16
 from hoststep._formats.floats import Flushed, Nearest, Stochastic
 
@@ -14,6 +14,7 @@ __all__ = [
     "Format",
     "Nearest",
     "ScaledBytes",
+    "ScaledHalves",
     "Stochastic",
     "moment_format",
     "weight_format",
@@ -31,8 +32,14 @@ def weight_format(dtype: torch.dtype, rounding: str) -> Format:
     return CompensatedBfloat16() if dtype is torch.bfloat16 else CompensatedFloat16()
 
 
-def moment_format(dtype: torch.dtype, signed: bool) -> Format:
+def moment_format(dtype: torch.dtype, signed: bool, fine: bool = False) -> Format:
+    """`fine` is for a moment that feeds a running maximum, which would collect rounding noise.
+
+    It has the same buffers as without, in a dtype to which theirs can be cast.
+    """
     if dtype is torch.int8:
-        return ScaledBytes(signed)
+        return ScaledHalves(signed) if fine else ScaledBytes(signed)
+    if fine and dtype is torch.bfloat16:
+        dtype = torch.float32
     # At beta2=0.999 a step is less than half of bf16's spacing, so nearest would never move.
     return Flushed(Stochastic(dtype) if dtype is torch.bfloat16 else Nearest(dtype))

@@ -11,7 +11,7 @@ import torch
 
 from hoststep._formats.base import ErrorBound, Format
 from hoststep._formats.floats import bits_or_nan, half_binade, half_steps
-from hoststep._ir import F32, Buffer, Value, from_half, minimum, select, to_half
+from hoststep._ir import F32, Buffer, Value, from_half, minimum, rarely, select, to_half
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class CompensatedBfloat16(Format):
         # A stale residual can only leave the weight's interval below zero or above infinity,
         # and both are NaN patterns.
         whole = (visible + residual).as_float()
-        return select(whole.equals(whole), whole, visible.as_float())
+        return select(rarely(whole.is_nan()), visible.as_float(), whole)
 
     def encode(self, value: Value, noise: Value) -> tuple[Value, ...]:
         bits = bits_or_nan(value, value.bits())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from hoststep._formats.base import INFINITY_BITS, ErrorBound, Format, unit_roundoff
-from hoststep._ir import F32, F64, I32, Buffer, Value, from_half, maximum, select, to_half
+from hoststep._ir import F32, F64, I32, Buffer, Value, from_half, maximum, rarely, select, to_half
 
 _QUIET_NAN_BITS = 0x7FC00000
 _LARGEST_HALF = 65504.0
@@ -14,7 +14,7 @@ _LARGEST_HALF = 65504.0
 
 def bits_or_nan(value: Value, bits: Value) -> Value:
     """`bits`, unless `value` is NaN: adding to a NaN's bits can carry it into inf or zero."""
-    return select(value.equals(value), bits, _QUIET_NAN_BITS)
+    return select(rarely(value.is_nan()), bits.lift(_QUIET_NAN_BITS), bits)
 
 
 def half_binade(value: Value) -> Value:
