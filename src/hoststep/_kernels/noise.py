@@ -25,6 +25,10 @@ def noise_streams() -> Iterator[Value]:
     for name in ("seed_low", "seed_high", "step"):
         key = _mix(key + scalar(name, I32))
     for pair in count(1):
-        bits = _mix(element_index() + _mix(key + pair * _GOLDEN_RATIO))
+        start = _mix(key + pair * _GOLDEN_RATIO)
+        # This runs for each element, so it has one product that vectors cannot share, where `_mix`
+        # has two. `odd` loses no bit of the other factor, which the last term makes uniform.
+        odd = element_index() * (2 * _GOLDEN_RATIO) + (start | 1)
+        bits = (odd ^ odd >> 16 ^ _mix(start) * _GOLDEN_RATIO) * odd
         yield bits >> 16
         yield bits & 0xFFFF
