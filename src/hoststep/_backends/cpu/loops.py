@@ -6,14 +6,15 @@ writes the range's sums to `sums`; the "stores" pass reads the whole tensor's fr
 The passes of a split kernel take one more parameter: scratch memory for the range.
 """
 
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial, reduce
 
 from hoststep._backends.cpu import carrying, jit
 from hoststep._backends.cpu.targets import Target
 from hoststep._backends.llvm_text import Function, module
 from hoststep._backends.lowering import Lanes, stored_type
-from hoststep._ir import BLOCK, F64, I32, Buffer, Kernel, Value, reachable
+from hoststep._ir import BLOCK, BOOL, F64, I32, Buffer, Kernel, Value, reachable
 
 PARAMETERS = (
     "ptr %addresses, i64 %start, i64 %stop, ptr %scalars, ptr %sums, i32 %ordinal, i32 %first_index"
@@ -23,13 +24,82 @@ _CACHE_LINE = 64
 _PREFETCH_BYTES = 256  # On Zen 4, 1 KiB was 5-15% slower.
 
 
+@cache
+def _inputs(value: Value) -> frozenset[Value]:
+    """What `value` is computed from, within one block, apart from constants and scalars."""
+    if value.op in ("load", "index", "block_max"):
+        return frozenset([value])
+    return frozenset().union(*map(_inputs, value.args))
+
+
+def _is_per_block(value: Value) -> bool:
+    inputs = _inputs(value)
+    return bool(inputs) and all(
+        one.op == "block_max" or (one.op == "load" and one.attr.per_block) for one in inputs
+    )
+
+
+def _is_from_bytes(value: Value) -> bool:
+    return all(one.op == "load" and one.attr.dtype.itemsize == 1 for one in _inputs(value))
+
+
+class _Elements(Lanes):
+    """`width` elements from `start + offset`. Given apart, they let vectors share index work."""
+
+    def __init__(self, owner: "_Pass", start: str, width: int, offset: int = 0) -> None:
+        super().__init__(owner.code, width, owner.target.native_half, lambda _, v: self._input(v))
+        self._owner, self._start = owner, start
+        self.offset = offset
+        self.index = owner.code.integer("add", start, offset)
+        self._first = self if width == 1 else _Elements(owner, start, 1)
+
+    def assume_false(self, conditions: Iterable[Value]) -> None:
+        self._known |= dict.fromkeys(conditions, "zeroinitializer")
+
+    def larger(self, left: str, right: str) -> str:
+        """Of two I32s, as unsigned numbers."""
+        type, name = self.type(I32), f"v{self.width}i32" if self.width > 1 else "i32"
+        return self._code.call(type, f"llvm.umax.{name}", (type, left), (type, right))
+
+    def _lower(self, value: Value) -> str:
+        if self.width > 1 and _is_per_block(value):  # The scalar units have nothing else to do.
+            return self.splat(self._first[value], value.type)
+        return super()._lower(value)
+
+    def _input(self, value: Value) -> str:
+        if value in self._owner.shared:
+            return self.splat(self._owner.shared[value], value.type)
+        match value.op:
+            case "scalar":
+                return self.from_double(self._owner.scalars[value.attr], value.type)
+            case "finished_sum":
+                return self[value.attr]
+            case "ordinal":
+                return self.splat("%ordinal", I32)
+            case "index":
+                return self._indices()
+            case "load":
+                type, address = stored_type(value.attr), self._owner.address(value.attr, self.index)
+                loaded = self._code.let(f"load {self.type(type)}, ptr {address}, align 1")
+                return self.from_stored(loaded, value.attr)
+        raise NotImplementedError(f"{value.op} cannot be used here")
+
+    def _indices(self) -> str:
+        code = self._code
+        start = code.let(f"add i32 %first_index, {code.let(f'trunc i64 {self._start} to i32')}")
+        ramp = ", ".join(f"i32 {self.offset + lane}" for lane in range(self.width))
+        offsets = f"<{ramp}>" if self.width > 1 else self.offset
+        return code.let(f"add {self.type(I32)} {self.splat(start, I32)}, {offsets}")
+
+
 class _Pass:
     """What the two passes share: leaves, prefetching and the shape of the loops."""
 
     def __init__(self, name: str, kernel: Kernel, target: Target, roots: Iterable[Value]) -> None:
-        self.code = code = Function(
-            f"define void @{name}({PARAMETERS}, ptr %carry) {jit.ATTRIBUTES}"
-        )
+        attributes = jit.ATTRIBUTES
+        if kernel.maxima:  # A block's vectors spill, and each would straddle two cache lines.
+            attributes += f" alignstack({_CACHE_LINE})"
+        self.code = code = Function(f"define void @{name}({PARAMETERS}, ptr %carry) {attributes}")
         self.kernel = kernel
         self.target = target
         self.loads = reachable(roots, "load")
@@ -51,46 +121,21 @@ class _Pass:
             index = self.code.integer("udiv", index, BLOCK)
         return self.code.element(stored_type(buffer), self.bases[buffer], index)
 
-    def lanes(self, index: str, width: int) -> Lanes:
-        code = self.code
-
-        def leaf(lanes: Lanes, value: Value) -> str:
-            if value in self.shared:
-                return lanes.splat(self.shared[value], value.type)
-            match value.op:
-                case "scalar":
-                    return lanes.from_double(self.scalars[value.attr], value.type)
-                case "finished_sum":
-                    return lanes[value.attr]
-                case "ordinal":
-                    return lanes.splat("%ordinal", I32)
-                case "index":
-                    first = code.let(
-                        f"add i32 %first_index, {code.let(f'trunc i64 {index} to i32')}"
-                    )
-                    if width == 1:
-                        return first
-                    ramp = ", ".join(f"i32 {lane}" for lane in range(width))
-                    return code.let(f"add {lanes.type(I32)} {lanes.splat(first, I32)}, <{ramp}>")
-                case "load":
-                    type, address = stored_type(value.attr), self.address(value.attr, index)
-                    loaded = code.let(f"load {lanes.type(type)}, ptr {address}, align 1")
-                    return lanes.from_stored(loaded, value.attr)
-            raise NotImplementedError(f"{value.op} cannot be used here")
-
-        return Lanes(code, width, self.target.native_half, leaf)
-
-    def store(self, lanes: Lanes, index: str, buffers: list[Buffer]) -> None:
+    def store(self, lanes: _Elements, buffers: Iterable[Buffer]) -> None:
         for load in self.loads:  # Before any store can change what they see.
             lanes[load]
         for buffer in buffers:
             stored = lanes.to_stored(self.kernel.stores[buffer], buffer)
-            manner = "align 1"
-            if buffer.streaming and lanes.width > 1:
-                alignment = min(_CACHE_LINE, lanes.width * buffer.dtype.itemsize)
+            self.write(buffer, lanes.index, lanes.width, stored)
+
+    def write(self, buffer: Buffer, index: str, width: int, stored: str) -> None:
+        type, manner = stored_type(buffer), "align 1"
+        if width > 1:
+            type = f"<{width} x {type}>"
+            if buffer.streaming:
+                alignment = min(_CACHE_LINE, width * buffer.dtype.itemsize)
                 manner = f"align {alignment}, !nontemporal !{{i32 1}}"
-            type, address = lanes.type(stored_type(buffer)), self.address(buffer, index)
-            self.code.do(f"store {type} {stored}, ptr {address}, {manner}")
+        self.code.do(f"store {type} {stored}, ptr {self.address(buffer, index)}, {manner}")
 
     def finish(self) -> None:
         if any(buffer.streaming for buffer in self.kernel.stores):
@@ -106,15 +151,15 @@ class _Pass:
                 hints = ("i32", 0), ("i32", 3), ("i32", 1)  # Read, keep, data.
                 self.code.call("void", "llvm.prefetch.p0", ("ptr", ahead), *hints)
 
-    def span(self, start: str, stop: str, width: int, visit: Callable[[Lanes, str], None]) -> None:
+    def span(self, start: str, stop: str, width: int, visit: Callable[[_Elements], None]) -> None:
         """Visits whole vectors, then the remaining elements one by one, with the same graph."""
         code = self.code
         remainder = code.integer("and", stop, -width)
         with code.loop(start, remainder, width) as index:
             self.prefetch(index)
-            visit(self.lanes(index, width), index)
+            visit(_Elements(self, index, width))
         with code.loop(remainder, stop) as index:
-            visit(self.lanes(index, 1), index)
+            visit(_Elements(self, index, 1))
 
     def blocks(self, visit: Callable[[str, str], None]) -> None:
         """Visits each block, or the whole range at once if the kernel knows no blocks."""
@@ -126,7 +171,7 @@ class _Pass:
             for load in self.loads:
                 if load.attr.per_block:
                     self.shared.pop(load, None)
-                    self.shared[load] = self.lanes(start, 1)[load]
+                    self.shared[load] = _Elements(self, start, 1)[load]
             visit(start, code.smaller(code.integer("add", start, BLOCK), "%stop"))
 
 
@@ -152,12 +197,12 @@ def _sums_pass(kernel: Kernel, target: Target, storing: bool) -> Function:
         for total in kernel.sums
     }
 
-    def add(lanes: Lanes, index: str) -> None:
+    def add(lanes: _Elements) -> None:
         type = lanes.type(F64)
         for total, by_width in running.items():
             so_far = code.read(type, by_width[lanes.width])
             code.write(type, _add_term(code, lanes, so_far, total.args[0]), by_width[lanes.width])
-        writer.store(lanes, index, list(stores))
+        writer.store(lanes, stores)
 
     writer.blocks(lambda start, stop: writer.span(start, stop, _SUM_LANES, add))
     if storing:
@@ -179,75 +224,122 @@ class _StoresPass(_Pass):
         for slot, total in enumerate(kernel.sums):
             self.shared[total] = self.code.read("double", "%sums", slot)
         self.per_element = [buffer for buffer in kernel.stores if not buffer.per_block]
-        self.blocks(self._block)
+        self.blocks(self._block_with_maxima if kernel.maxima else self._plain_block)
         self.finish()
 
-    def _block(self, start: str, stop: str) -> None:
-        if self.kernel.maxima:
-            length = self.code.integer("sub", stop, start)
-            with self.code.when(self.code.integer("icmp eq", length, BLOCK)):
-                self._whole_block(start)
-            with self.code.when(self.code.integer("icmp ne", length, BLOCK)):
-                self._find_maxima(start, stop)
-                self._store_span(start, stop)
-        else:
-            self._store_span(start, stop)
+    def _block_with_maxima(self, start: str, stop: str) -> None:
+        """The plain loops take a short block, and what is left of one after a lost bet."""
+        code, width = self.code, self.target.width
+        resume = code.variable("i64", start)
+        maxima = {peak: code.variable("i32") for peak in self.kernel.maxima}
+        with code.when(code.integer("icmp eq", code.integer("sub", stop, start), BLOCK)):
+            self._store_while_ordinary(start, resume, maxima)
+        rest = code.read("i64", resume)
+        with code.when(code.integer("icmp ne", rest, stop)):
+            with code.when(code.integer("icmp eq", rest, start)):
+                running = self._start_maxima()
+                self.span(start, stop, width, partial(self._raise_maxima, running))
+                self._finish_maxima(running, maxima)
+            self.shared |= {peak: code.read("i32", slot) for peak, slot in maxima.items()}
+            self._store_span(rest, stop)
+        self.shared |= {peak: code.read("i32", slot) for peak, slot in maxima.items()}
+        self._store_per_block(start)
+
+    def _plain_block(self, start: str, stop: str) -> None:
+        self._store_span(start, stop)
+        self._store_per_block(start)
 
     def _store_span(self, start: str, stop: str) -> None:
-        def store(lanes: Lanes, index: str) -> None:
-            self.store(lanes, index, self.per_element)
+        self.span(start, stop, self.target.width, lambda lanes: self.store(lanes, self.per_element))
 
-        self.span(start, stop, self.target.width, store)
-        self._store_per_block(start)
+    def _store_while_ordinary(self, start: str, resume: str, maxima: dict[Value, str]) -> None:
+        """Stores a whole block and advances `resume`, up to where something rare happens.
 
-    def _whole_block(self, start: str) -> None:
-        """Unrolled, so that what waits for the block's maxima stays in registers."""
-        width, stores = self.target.width, self.kernel.stores
-        waiting = [b for b in self.per_element if reachable([stores[b]], "block_max")]
-        ready = [buffer for buffer in self.per_element if buffer not in waiting]
+        It is unrolled, so that what waits for the block's maxima is not computed twice. Bets on
+        which the maxima rest are checked before any store, and the others before each pair's.
+        """
+        code, width = self.code, self.target.width
+        bets = reachable(self.kernel.stores.values(), "rarely")
+        early = reachable(self.kernel.maxima, "rarely")
+        late = [bet for bet in bets if bet not in early]
+        vectors = [_Elements(self, start, width, offset) for offset in range(0, BLOCK, width)]
         running = self._start_maxima()
-        vectors = []
-        for offset in range(0, BLOCK, width):
-            self.prefetch(start, offset)
-            index = self.code.integer("add", start, offset)
-            lanes = self.lanes(index, width)
+        for lanes in vectors:
+            lanes.assume_false(bets)
             self._raise_maxima(running, lanes)
-            self.store(lanes, index, ready)
-            vectors.append((lanes, index))
-        self._finish_maxima(running)
-        for lanes, index in vectors:
-            self.store(lanes, index, waiting)
-        self._store_per_block(start)
+        self._finish_maxima(running, maxima)
+        with ExitStack() as ordinary:
+            ordinary.enter_context(code.when(self._never(early, vectors)))
+            for first, second in zip(vectors[::2], vectors[1::2], strict=True):
+                self.prefetch(start, first.offset)
+                self.prefetch(start, second.offset)
+                ordinary.enter_context(code.when(self._never(late, [first, second])))
+                self._store_pair(first, second)
+                code.write("i64", code.integer("add", second.index, width), resume)
 
-    def _find_maxima(self, start: str, stop: str) -> None:
-        running = self._start_maxima()
-        self.span(
-            start, stop, self.target.width, lambda lanes, _: self._raise_maxima(running, lanes)
-        )
-        self._finish_maxima(running)
+    def _never(self, bets: Iterable[Value], vectors: Sequence[_Elements]) -> str:
+        """Whether all of `bets` are false in these neighbouring vectors."""
+        lost = "false"
+        for bet in bets:
+            lost = self.code.let(f"or i1 {lost}, {self._ever(bet.args[0], vectors)}")
+        return self.code.let(f"xor i1 {lost}, true")
+
+    def _ever(self, condition: Value, vectors: Sequence[_Elements]) -> str:
+        code, lanes = self.code, vectors[0]
+        if _is_from_bytes(condition):  # In one wide vector, LLVM compares bytes as bytes.
+            lanes = _Elements(self, lanes.index, lanes.width * len(vectors))
+            vectors = [lanes]
+        elif condition.op == "above_unsigned" and not _inputs(condition.args[1]):
+            # This is free where a block_max takes the same maximum.
+            value, limit = condition.args
+            largest = reduce(lanes.larger, (each[value] for each in vectors))
+            limits = _Elements(self, lanes.index, 1)
+            return code.let(f"icmp ugt i32 {self._largest_lane(largest)}, {limits[limit]}")
+        type, somewhere = lanes.type(BOOL), "zeroinitializer"
+        for each in vectors:
+            somewhere = code.let(f"or {type} {somewhere}, {each[condition]}")
+        return code.call("i1", f"llvm.vector.reduce.or.v{lanes.width}i1", (type, somewhere))
+
+    def _store_pair(self, first: _Elements, second: _Elements) -> None:
+        """One shuffle narrows two vectors to 16 bits, for less than truncating each."""
+        code, width = self.code, 2 * first.width
+        halves = [buffer for buffer in self.per_element if buffer.dtype.itemsize == 2]
+        for lanes in first, second:
+            self.store(lanes, [buffer for buffer in self.per_element if buffer not in halves])
+        type, evens = f"<{width} x i16>", ", ".join(f"i32 {2 * lane}" for lane in range(width))
+        for buffer in halves:
+            low, high = (
+                code.let(f"bitcast {lanes.type(I32)} {lanes[self.kernel.stores[buffer]]} to {type}")
+                for lanes in (first, second)
+            )
+            both = code.let(f"shufflevector {type} {low}, {type} {high}, <{width} x i32> <{evens}>")
+            self.write(buffer, first.index, width, both)
 
     def _start_maxima(self) -> dict[Value, str]:
         vector = f"<{self.target.width} x i32>"
         return {peak: self.code.variable(vector, "zeroinitializer") for peak in self.kernel.maxima}
 
-    def _raise_maxima(self, running: dict[Value, str], lanes: Lanes) -> None:
+    def _raise_maxima(self, running: dict[Value, str], lanes: _Elements) -> None:
         """A single element goes to the first lane."""
-        type = lanes.type(I32)
-        name = "llvm.smax." + (f"v{lanes.width}i32" if lanes.width > 1 else "i32")
+        code, type = self.code, lanes.type(I32)
         for peak, slot in running.items():
-            operands = (type, self.code.read(type, slot)), (type, lanes[peak.args[0]])
-            self.code.write(type, self.code.call(type, name, *operands), slot)
+            code.write(type, lanes.larger(code.read(type, slot), lanes[peak.args[0]]), slot)
 
-    def _finish_maxima(self, running: dict[Value, str]) -> None:
-        vector = f"<{self.target.width} x i32>"
-        name = f"llvm.vector.reduce.smax.v{self.target.width}i32"
+    def _finish_maxima(self, running: dict[Value, str], maxima: dict[Value, str]) -> None:
         for peak, slot in running.items():
-            self.shared[peak] = self.code.call("i32", name, (vector, self.code.read(vector, slot)))
+            vector = self.code.read(f"<{self.target.width} x i32>", slot)
+            self.shared[peak] = self._largest_lane(vector)
+            self.code.write("i32", self.shared[peak], maxima[peak])
+
+    def _largest_lane(self, vector: str) -> str:
+        width = self.target.width
+        name = f"llvm.vector.reduce.umax.v{width}i32"
+        return self.code.call("i32", name, (f"<{width} x i32>", vector))
 
     def _store_per_block(self, start: str) -> None:
         buffers = [buffer for buffer in self.kernel.stores if buffer.per_block]
         if buffers:
-            self.store(self.lanes(start, 1), start, buffers)
+            self.store(_Elements(self, start, 1), buffers)
 
 
 def source(kernel: Kernel, target: Target, split: bool = False) -> str:
