@@ -58,3 +58,23 @@ def test_momentum_beside_an_outlier_is_stored_without_bias(state_dtype, outlier)
     optimizer = OPTIMIZERS["SGD"]([param], state_dtype=state_dtype)
     optimizer.step()
     assert _moment(optimizer, "momentum_buffer")[:, 1:].mean() == pytest.approx(1, abs=0.05)
+
+
+@cache
+def _amsgrads_maximum(state_dtype):
+    """Read from a last step, whose length is the gradient over the maximum's root."""
+    generator = torch.Generator().manual_seed(0)
+    param = torch.zeros(1024, requires_grad=True)
+    optimizer = OPTIMIZERS["Adam"]([param], betas=(0, 0.999), amsgrad=True, state_dtype=state_dtype)
+    for _ in range(10_000):
+        param.grad = torch.randn(1024, generator=generator)
+        optimizer.step()
+    param.data.zero_()
+    param.grad.fill_(1)
+    optimizer.step()
+    return param.detach().pow(-2).mean().item()
+
+
+@pytest.mark.parametrize(("state_dtype", "most"), [(torch.bfloat16, 1.01), (torch.int8, 1.05)])
+def test_amsgrads_maximum_does_not_collect_rounding_noise(state_dtype, most):
+    assert 0.99 < _amsgrads_maximum(state_dtype) / _amsgrads_maximum(torch.float32) < most
