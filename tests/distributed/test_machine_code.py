@@ -1,5 +1,6 @@
 """x86 orders ordinary loads and stores so strongly that no run on it shows a missing barrier."""
 
+import ctypes
 import re
 import shutil
 import subprocess
@@ -8,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hoststep._backends.cpu import collective, jit, loops
-from hoststep._backends.cpu.targets import targets_for
+from hoststep._backends.cpu import builtin, collective, jit, loops
+from hoststep._backends.cpu.targets import choose_target, targets_for
 from hoststep._kernels.allreduce import allreduce_kernel, staging_kernel
 
 
@@ -30,6 +31,12 @@ def body_of(function, triple):
 )
 def test_counters_release_and_acquire(triple, function, instructions):
     assert set(instructions) <= set(body_of(function, triple).split())
+
+
+def test_a_builtin_runs_without_the_gil():
+    holds_gil = ctypes.pythonapi.PyGILState_Check
+    call = builtin.without_gil(ctypes.cast(holds_gil, ctypes.c_void_p).value, choose_target(""))
+    assert (holds_gil(), ctypes.c_int(call(b"", 0, 0)).value) == (1, 0)
 
 
 def test_arm_build_sums_under_qemu(tmp_path):

@@ -8,10 +8,13 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch import strided
+from torch._C import _increment_version
 
 from hoststep._backends.cpu import collective
 from hoststep._backends.cpu.waiting import NAP_SECONDS
 from hoststep._backends.memory import is_backed
+from hoststep._formats import FLOAT_DTYPES
 from hoststep._kernels.allreduce import allreduce_kernel
 from hoststep.distributed._errors import Refused
 from hoststep.distributed._segment import Segment
@@ -53,23 +56,32 @@ class Channel:
         self.call_timeout: timedelta | None = None
         self._segment = segment
         self._endpoint = endpoint
+        self._begin = endpoint.begin
         self._rank = rank
         self._group_timeout = group_timeout
         self._closed_because = ""
         self._sum_plans: dict[tuple[torch.dtype, str], bytes] = {}
         self._gather_plan = endpoint.staging_plan(_tag("gather"), itemsize=1)
 
-    def sum(self, tensor: torch.Tensor, address: int, op: str) -> None:
-        """The SUM or AVG of a float tensor whose values lie in order at `address`."""
+    def sum(self, tensor: torch.Tensor, op: str) -> bool:
+        """The SUM or AVG of floats that lie in order. Does nothing, and says so, with any other.
+
+        A small call's time is mostly this method's, so it calls as little Python as it can.
+        """
+        if tensor.layout is not strided or not tensor.is_contiguous() or tensor.is_neg():
+            return False
         dtype = tensor.dtype
-        plan = self._sum_plans.get((dtype, op))
+        plan = self._sum_plans.get((dtype, op)) or self._plan_sum(dtype, op)
         if plan is None:
-            kernel = allreduce_kernel(dtype, self.ranks, op == "AVG")
-            plan = self._sum_plans[dtype, op] = self._endpoint.sum_plan(_tag(kernel.name), kernel)
-        elements = tensor.numel()
-        if status := self._endpoint.begin(plan, address, elements):
+            return False
+        address, elements = tensor.data_ptr(), tensor.numel()
+        if not is_backed(tensor, address, tensor.nbytes):
+            return False
+        if status := self._begin(plan, address, elements):
             resume = partial(self._resume_sum, tensor, plan, address, elements)
             self._see_through(status, resume, f"{op} of {elements} {dtype}")
+        _increment_version((tensor,))
+        return True
 
     def compare(self, description: str) -> None:
         """Raises Refused unless every rank gives the same description."""
@@ -98,13 +110,20 @@ class Channel:
             self._endpoint.close()
             self._segment.close()
 
+    def _plan_sum(self, dtype: torch.dtype, op: str) -> bytes | None:
+        if dtype not in FLOAT_DTYPES or op not in ("SUM", "AVG"):
+            return None
+        kernel = allreduce_kernel(dtype, self.ranks, op == "AVG")
+        plan = self._sum_plans[dtype, op] = self._endpoint.sum_plan(_tag(kernel.name), kernel)
+        return plan
+
     def _resume_sum(self, tensor: torch.Tensor, plan: bytes, address: int, elements: int) -> int:
         require_in_place(tensor, address, elements * tensor.itemsize)
         return self._endpoint.resume(plan, address, elements)
 
     def _call(self, plan: bytes, address: int, elements: int, description: str) -> None:
         """For a staging plan, which has read all that it will before it waits."""
-        status = self._endpoint.begin(plan, address, elements)
+        status = self._begin(plan, address, elements)
         resume = partial(self._endpoint.resume, plan, address, elements)
         self._see_through(status, resume, description)
 

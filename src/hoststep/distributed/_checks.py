@@ -11,14 +11,14 @@ from hoststep._backends.memory import check_backed, extent, overlaps_itself
 _OVERLAPS = "more than one element of the tensor refers to a single memory location; use a clone()"
 
 
-def is_wrapper(tensor: torch.Tensor) -> bool:
+def _is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether Python code, and not the tensor's own memory, says what its values are."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The strided CPU tensors that hold its values, as far as it tells."""
-    if is_wrapper(tensor):
+    if _is_wrapper(tensor):
         names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
         members = (getattr(tensor, name) for name in names)
         return [part for each in members if isinstance(each, torch.Tensor) for part in _parts(each)]

@@ -4,7 +4,9 @@ import weakref
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.distributed import distributed_c10d
 
 from hoststep.distributed._backend import HoststepGroup
 from hoststep.distributed._communicator import Communicator
@@ -15,7 +17,7 @@ from hoststep.distributed._staging import plain_copy, writing_to
 _communicators: dict[int, Communicator | None] = {}  # By the id of a living group.
 
 
-def all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> None:
+def all_reduce(tensor: Tensor, group: dist.ProcessGroup | None = None) -> None:
     """Replaces `tensor` with its sum over the ranks of `group`, with the least overhead.
 
     The group's backend may be "hoststep" or "gloo". On a gloo group the first call sets up
@@ -30,10 +32,11 @@ def all_reduce(tensor: torch.Tensor, group: dist.ProcessGroup | None = None) -> 
         torch.distributed.DistBackendError: The ranks disagree, one is dead or too late, or a
             tensor's storage has been freed.
     """
-    if not isinstance(tensor, torch.Tensor):
+    if not isinstance(tensor, Tensor):
         raise TypeError(f"all_reduce takes a tensor, not {type(tensor).__name__}")
     if tensor.is_cpu and not is_dynamo_compiling():
-        chosen = dist.group.WORLD if group is None else group
+        # dist.group.WORLD reads this through one more property.
+        chosen = distributed_c10d._world.default_pg if group is None else group
         communicator = _communicators.get(id(chosen)) or _look_up(chosen)
         if communicator is not None:
             communicator.all_reduce([tensor], "SUM")

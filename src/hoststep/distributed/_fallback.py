@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from hoststep.distributed._checks import why_unwritable
-from hoststep.distributed._staging import plain_address, plain_copy, write_back
+from hoststep.distributed._staging import is_plain, plain_copy, write_back
 from hoststep.distributed._work import PendingWork, Tensors
 
 _UNUSED_TAG = 2**30
@@ -35,7 +35,7 @@ def require_usable(gloo: dist.ProcessGroupGloo | None, tensors: Tensors) -> None
 
 def needs_staging(tensor: torch.Tensor) -> bool:
     """gloo takes every strided tensor for a plain one."""
-    return tensor.layout is torch.strided and not plain_address(tensor)
+    return tensor.layout is torch.strided and not is_plain(tensor)
 
 
 def all_reduce(gloo: Any, tensor: torch.Tensor, opts: dist.AllreduceOptions) -> dist.Work:

@@ -7,14 +7,12 @@ from typing import NoReturn
 import torch
 from torch.autograd.graph import increment_version
 
-from hoststep._formats import FLOAT_DTYPES
 from hoststep.distributed._channel import Channel, require_in_place
 from hoststep.distributed._checks import share_memory, why_unreadable, why_unwritable
 from hoststep.distributed._errors import Refused, Unwritten
-from hoststep.distributed._staging import plain_address, plain_copy, write_back, writing_to
+from hoststep.distributed._staging import is_plain, plain_copy, write_back, writing_to
 from hoststep.distributed._work import Tensors
 
-_COMPILED = frozenset((dtype, op) for dtype in FLOAT_DTYPES for op in ("SUM", "AVG"))
 _COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "SUM": torch.add,
     "AVG": torch.add,
@@ -29,14 +27,17 @@ _GATHERED_BYTES = 256 * 1024  # From each rank at a time.
 
 
 def all_reduce(channel: Channel, tensor: torch.Tensor, op: str) -> None:
-    if address := plain_address(tensor):
-        _reduce_plain(channel, tensor, address, op)
+    if channel.sum(tensor, op):
+        return
+    if is_plain(tensor):
+        _reduce_gathered(channel, tensor, op)
         increment_version(tensor)
     elif reason := why_unreadable(tensor):
         _refuse(channel, reason)
     elif tensor.layout is torch.strided:
         staged = plain_copy(tensor)
-        _reduce_plain(channel, staged, staged.data_ptr(), op)
+        if not channel.sum(staged, op):
+            _reduce_gathered(channel, staged, op)
         write_back(tensor, staged)
     else:
         _reduce_sparse(channel, tensor, op)
@@ -69,10 +70,7 @@ def _refuse(channel: Channel, reason: str) -> NoReturn:
     raise Refused(f"hoststep allreduce refused: {reason}")
 
 
-def _reduce_plain(channel: Channel, tensor: torch.Tensor, address: int, op: str) -> None:
-    if (tensor.dtype, op) in _COMPILED:
-        channel.sum(tensor, address, op)
-        return
+def _reduce_gathered(channel: Channel, tensor: torch.Tensor, op: str) -> None:
     pieces = tensor.detach().view(-1).split(_GATHERED_BYTES // tensor.itemsize)
     channel.compare(f"{op} of {tensor.numel()} {tensor.dtype}")
     _require_defined(tensor.dtype, op)

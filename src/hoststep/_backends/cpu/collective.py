@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import torch
 
-from hoststep._backends.cpu import jit, loops, waiting
+from hoststep._backends.cpu import builtin, jit, loops, waiting
 from hoststep._backends.cpu.float_mode import ieee_mode
 from hoststep._backends.cpu.targets import Target
 from hoststep._backends.llvm_text import Function, module
@@ -273,9 +273,8 @@ _Call = Callable[[bytes, int, int], int]
 @cache
 def _entry_points(target: Target) -> tuple[_Call, _Call]:
     addresses = jit.load(source(target), target)
-    # ctypes releases the GIL for the call.
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)
-    return prototype(addresses["begin"]), prototype(addresses["resume"])
+    begin, resume = (builtin.without_gil(addresses[name], target) for name in ("begin", "resume"))
+    return begin, resume
 
 
 class Endpoint:
