@@ -12,17 +12,16 @@ ROOMS = [
     "_cli",
     "deepspeed",
     "distributed",
-    "_optim",
-    "_launch",
+    "_optimizers",
+    "_step",
     "_placement",
     "_kernels",
     "_backends",
-    "_rules",
     "_formats",
     "_ir",
 ]
-# Rules and formats vary independently, and a back end knows of neither.
-STRANGERS = {"_backends": {"_rules", "_formats"}, "_rules": {"_formats"}, "_kernels": {"_backends"}}
+# Kernels and back ends vary independently, and a back end knows of no format.
+STRANGERS = {"_backends": {"_formats"}, "_kernels": {"_backends"}}
 ONLY_IMPORTERS = {"llvmlite": "_backends", "dpctl": "_backends", "rich": "_cli", "numpy": None}
 
 
@@ -62,12 +61,13 @@ def test_a_room_imports_only_what_is_below_it(room):
 @pytest.mark.parametrize(
     ("room", "source"),
     [
-        ("_launch", "from hoststep._optim.plan import Plan"),
-        ("_launch", "def late():\n    from hoststep import _optim"),
-        ("_launch", "from .._optim import plan"),
-        ("_optim", "import hoststep"),
-        ("_optim", "import llvmlite.binding"),
-        ("_backends", "from hoststep._rules import Rule"),
+        ("_placement", "from hoststep._step.slot import Slot"),
+        ("_placement", "def late():\n    from hoststep import _step"),
+        ("_placement", "from .._step import slot"),
+        ("_step", "from hoststep._optimizers.adam import Adam"),
+        ("_step", "import hoststep"),
+        ("_step", "import llvmlite.binding"),
+        ("_backends", "from hoststep._formats import Nearest"),
     ],
 )
 def test_the_check_sees_a_wrong_import(room, source):

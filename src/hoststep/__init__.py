@@ -1,13 +1,46 @@
 """PyTorch optimizers that run at the memory-bandwidth limit of any CPU, with no compiler."""
 
-from hoststep._optim.adagrad import Adagrad
-from hoststep._optim.adam import Adam, AdamW
-from hoststep._optim.lamb import Lamb
-from hoststep._optim.lion import Lion
-from hoststep._optim.sgd import SGD
+from hoststep._kernels import State, torch_call
+from hoststep._optimizers.adadelta import Adadelta
+from hoststep._optimizers.adafactor import Adafactor
+from hoststep._optimizers.adagrad import Adagrad
+from hoststep._optimizers.adam import Adam
+from hoststep._optimizers.adamax import Adamax
+from hoststep._optimizers.adamw import AdamW
+from hoststep._optimizers.asgd import ASGD
+from hoststep._optimizers.lamb import Lamb
+from hoststep._optimizers.lion import Lion
+from hoststep._optimizers.muon import Muon
+from hoststep._optimizers.nadam import NAdam
+from hoststep._optimizers.radam import RAdam
+from hoststep._optimizers.rmsprop import RMSprop
+from hoststep._optimizers.rowwise_adagrad import RowwiseAdagrad
+from hoststep._optimizers.rprop import Rprop
+from hoststep._optimizers.sgd import SGD
+from hoststep._optimizers.sparse_adam import SparseAdam
+from hoststep._step.decorator import optimizer
 
-__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "Lamb", "Lion"]
+__all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lamb",
+    "Lion",
+    "Muon",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "RowwiseAdagrad",
+    "Rprop",
+    "SparseAdam",
+    "State",
+    "optimizer",
+    "torch_call",
+]
 
-# Pickles record this path, so it must be the public one.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+State.__module__ = __name__

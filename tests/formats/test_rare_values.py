@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
+from hoststep._rules import AdamRule
 
 from hoststep._ir import BLOCK
 from hoststep._kernels import update_kernel
-from hoststep._rules import AdamRule
 from tests.backends.cpu.workload import assert_same_outcome, run, run_interpreted
 from tests.backends.sycl.catalogue import BF16, INT8, scalars, update
 

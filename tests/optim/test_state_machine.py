@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from hoststep._optim import undo
+from hoststep._step import parameter
 from tests.optim.catalogue import (
     BF16,
     F16,
@@ -208,7 +208,9 @@ class Life(RuleBasedStateMachine):
     ids=["mixed weights", "int8 state"],
 )
 def test_lives(kind, dtypes, options, monkeypatch):
-    monkeypatch.setattr(undo, "_WORTH_TRADING", 100)  # So that both ways of keeping backups run.
+    monkeypatch.setattr(
+        parameter, "_WORTH_TRADING", 100
+    )  # So that both ways of keeping backups run.
     run_state_machine_as_test(
         lambda: Life(kind, dtypes, options),
         settings=settings(max_examples=8, stateful_step_count=30),

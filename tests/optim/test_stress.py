@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import hoststep
-from hoststep._optim import undo
+from hoststep._step import parameter
 from tests.optim.catalogue import (
     ADAM,
     ADAMW,
@@ -165,7 +165,9 @@ def _ctrl_c():
     ("action", "earlier", "stride"), [("step", 0, 23), ("step", 2, 3), ("rollback", 2, 3)]
 )
 def test_ctrl_c_anywhere_leaves_all_of_it_done_or_none(action, earlier, stride, monkeypatch):
-    monkeypatch.setattr(undo, "_WORTH_TRADING", 100)  # So that both ways of keeping backups run.
+    monkeypatch.setattr(
+        parameter, "_WORTH_TRADING", 100
+    )  # So that both ways of keeping backups run.
 
     def prepared():
         params = random_weights(BF16, [(130,), (3,)])

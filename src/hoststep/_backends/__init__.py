@@ -1,28 +1,45 @@
 """Turns kernels into machine code and runs them. The only importers of llvmlite and dpctl."""
 
-import os
+from array import array
 from collections.abc import Sequence
 
-import torch
+from hoststep._backends.cpu.driver import Work
+from hoststep._backends.cpu.formulas import Formulas
+from hoststep._backends.cpu.launch import launch_listed
+from hoststep._backends.cpu.targets import requested_target
+from hoststep._backends.row import Numbers, Row, runs_on_sycl
+from hoststep._backends.strides import Strides
+from hoststep._backends.sycl import launch as sycl
+from hoststep._backends.words import start_of
 
-from hoststep._backends.cpu.table import CpuTable
-from hoststep._backends.cpu.targets import choose_target
-from hoststep._backends.sycl.table import SyclTable
-from hoststep._backends.table import Passes, Row, Strides, Table
-
-__all__ = ["DEVICE_TYPES", "Passes", "Row", "Strides", "Table", "make_table", "requested_target"]
+__all__ = [
+    "DEVICE_TYPES",
+    "Formulas",
+    "Numbers",
+    "Row",
+    "Strides",
+    "Work",
+    "launch",
+    "launch_listed",
+    "requested_target",
+    "runs_on_sycl",
+]
 
 DEVICE_TYPES = ("cpu", "xpu")
 
 
-def requested_target() -> str:
-    """HOSTSTEP_TARGET, or "" to choose. A table keeps the target that it was made for."""
-    return os.environ.get("HOSTSTEP_TARGET", "")
+def launch(rows: Sequence[Row], work: int, factors: tuple[float, float] = (1.0, 1.0)) -> int:
+    """Does `work` on rows that share no memory. `factors` are the formulas' FACTORS.
 
-
-def make_table(rows: Sequence[Row], device: torch.device) -> Table:
-    """Compiles what `rows` need, for tensors on `device`."""
-    target = requested_target()
-    if device.type == "xpu" or target == "sycl":
-        return SyclTable(rows, device)
-    return CpuTable(rows, choose_target(target))
+    If a row's formulas find a fault, nothing is written, and the result is its index plus one.
+    """
+    listed = array("Q", [row.address for row in rows])
+    devices = {row.sycl_device for row in rows} - {None}
+    if not devices:
+        return launch_listed(start_of(listed), len(listed), work, *factors)
+    # The CPU's driver finds no passes in a SYCL row, and does the rest of its work.
+    if faulty := launch_listed(start_of(listed), len(listed), work & ~Work.CELLS, *factors):
+        return faulty
+    for device in filter(None, devices) if work & Work.PASSES else ():
+        sycl.launch([row for row in rows if row.sycl_device == device], work, device)
+    return launch_listed(start_of(listed), len(listed), work & Work.CELLS, *factors)

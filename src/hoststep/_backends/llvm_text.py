@@ -2,7 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from itertools import count
+
+
+class Fields(IntEnum):
+    """The fields of a record of 64-bit words."""
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
+        return count
+
+    def __format__(self, _: str) -> str:
+        return str(self.value)
 
 
 class Function:
@@ -14,6 +26,7 @@ class Function:
         self._lines: list[str] = []
         self._names = count()
         self.declarations: set[str] = set()
+        self.ending = "ret void"
 
     def do(self, instruction: str) -> None:
         self._lines.append(f"  {instruction}")
@@ -48,6 +61,8 @@ class Function:
 
     def element(self, type: str, base: str, index: str | int) -> str:
         """The address of `base[index]`."""
+        if index == 0:
+            return base
         return self.let(f"getelementptr {type}, ptr {base}, i64 {index}")
 
     def read(self, type: str, base: str, index: str | int = 0) -> str:
@@ -97,11 +112,32 @@ class Function:
             yield index
             self.write("i64", self.integer("add", index, step), counter)
 
-    def text(self, ending: str = "ret void") -> str:
-        return "\n".join([f"{self._header} {{", *self._slots, *self._lines, f"  {ending}", "}"])
+    def give_back(self, condition: str, result: str) -> None:
+        """Returns `result`, a type and an operand, if `condition` holds."""
+        with self.when(condition):
+            self.do(f"ret {result}")
+            self.place(self.label())
+
+    def choose(self, condition: str, one: str | int, other: str | int, type: str = "i64") -> str:
+        return self.let(f"select i1 {condition}, {type} {one}, {type} {other}")
+
+    def both(self, one: str, other: str) -> str:
+        return self.let(f"and i1 {one}, {other}")
+
+    def either(self, one: str, other: str) -> str:
+        return self.let(f"or i1 {one}, {other}")
+
+    def increase(self, variable: str, amount: str | int = 1) -> str:
+        """Adds to an i64 in memory. Gives what it was before."""
+        before = self.read("i64", variable)
+        self.write("i64", self.integer("add", before, amount), variable)
+        return before
+
+    def text(self) -> str:
+        lines = [*self._slots, *self._lines, f"  {self.ending}"]
+        return "\n".join([f"{self._header} {{", *lines, "}"])
 
 
 def module(*functions: Function) -> str:
-    """A module of functions that return nothing."""
     declarations = sorted({line for function in functions for line in function.declarations})
     return "\n".join([*(function.text() for function in functions), *declarations, ""])

@@ -1,5 +1,6 @@
 """Turns the arithmetic of a graph into LLVM instructions, for every back end."""
 
+import ctypes
 import struct
 from collections.abc import Callable
 
@@ -44,10 +45,10 @@ def stored_type(buffer: Buffer) -> str:
 
 
 def _literal(number: float, type: Type) -> str:
-    if type is I32:
-        return str(number)
+    if type in (I32, BOOL):
+        return str(int(number))
     if type is F32:
-        (number,) = struct.unpack("f", struct.pack("f", number))
+        number = ctypes.c_float(number).value
     return "0x" + struct.pack(">d", number).hex()
 
 
@@ -119,6 +120,8 @@ class Lanes:
         match op:
             case "constant":
                 return self.splat(_literal(value.attr, value.type), value.type)
+            case "negate":
+                return self._code.let(f"fneg {self.type(value.type)} {self[args[0]]}")
             case "rarely":
                 return self[args[0]]
             case "select":

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from hoststep._ir.kernel import BLOCK, Kernel
 from hoststep._ir.value import BOOL, F32, F64, I32, Value
 
-_DTYPES = {BOOL: torch.bool, I32: torch.int32, F32: torch.float32, F64: torch.float64}
+DTYPES = {BOOL: torch.bool, I32: torch.int32, F32: torch.float32, F64: torch.float64}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -30,7 +31,7 @@ def _block_max(values: Tensor) -> Tensor:
     return padded.view(-1, BLOCK).amax(1).repeat_interleave(BLOCK)[: len(values)]
 
 
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -44,6 +45,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "less": operator.lt,
     "less_equal": operator.le,
     "equal": operator.eq,
+    "negate": operator.neg,
     "above_unsigned": lambda left, right: left.long() % 2**32 > right.long() % 2**32,
     "unordered": lambda left, right: left.isnan() | right.isnan(),
     "rarely": lambda condition: condition,
@@ -57,10 +59,27 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def work_out(source: str | Value, named: Mapping[Any, float]) -> float:
+    """The number that a scalar stands for."""
+
+    @cache
+    def evaluate(value: Value) -> Tensor:
+        if value.op in ("constant", "scalar"):
+            number = value.attr if value.op == "constant" else named[value.attr]
+            return torch.tensor([number], dtype=DTYPES[value.type], device="cpu")
+        arguments = list(map(evaluate, value.args))
+        if value.op == "convert":
+            return arguments[0].to(DTYPES[value.type])
+        function = getattr(torch, value.attr) if value.op == "libm" else OPERATIONS[value.op]
+        return function(*arguments)
+
+    return named[source] if isinstance(source, str) or source in named else evaluate(source).item()
+
+
 def interpret(
     kernel: Kernel,
     tensors: Mapping[str, Tensor],
-    scalars: Mapping[str, float],
+    scalars: Mapping[Any, float],
     ordinal: int = 0,
     first_index: int = 0,
 ) -> list[float]:
@@ -69,7 +88,7 @@ def interpret(
 
     @cache
     def evaluate(value: Value) -> Tensor:
-        dtype = _DTYPES[value.type]
+        dtype = DTYPES[value.type]
 
         def repeated(number: float) -> Tensor:
             wide = torch.int64 if value.type is I32 else torch.float64
@@ -79,7 +98,7 @@ def interpret(
             case "constant":
                 return repeated(value.attr)
             case "scalar":
-                return repeated(scalars[value.attr])
+                return repeated(work_out(value.attr, scalars))
             case "ordinal":
                 return repeated(ordinal)
             case "index":
@@ -95,7 +114,7 @@ def interpret(
                 return evaluate(value.args[0]).to(dtype)
             case "reinterpret":
                 return evaluate(value.args[0]).view(dtype)
-        return _OPERATIONS[value.op](*map(evaluate, value.args))
+        return OPERATIONS[value.op](*map(evaluate, value.args))
 
     sums = [evaluate(total.args[0]).sum().item() for total in kernel.sums]
     results = {buffer: evaluate(value) for buffer, value in kernel.stores.items()}

@@ -54,7 +54,7 @@ class Kernel:
         roots = [*results, *stores.values()]
         self.sums = reachable(roots, "tensor_sum")
         self.maxima = reachable(roots, "block_max")
-        self.scalars: tuple[str, ...] = tuple(
+        self.scalars: tuple[str | Value, ...] = tuple(
             dict.fromkeys(value.attr for value in reachable(roots, "scalar"))
         )
         for buffer, value in stores.items():

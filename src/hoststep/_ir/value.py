@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
+from functools import cache
 from typing import Any
 
 
@@ -17,18 +18,25 @@ class Type(Enum):
 
 BOOL, I32, F32, F64 = Type
 
+_MADE: dict[tuple[Any, ...], Value] = {}
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
     """One number for each element of a tensor.
 
-    Float operations are IEEE 754, each rounded once. Integers are signed, and wrap.
+    Float operations are IEEE 754, each rounded once. Integers are signed, and wrap. Two values
+    that are built alike are one object.
     """
 
     op: str
     type: Type
     args: tuple[Value, ...] = ()
     attr: Any = None
+
+    def __new__(cls, op: str, type: Type, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
+        exact = attr.hex() if isinstance(attr, float) else attr  # Tells -0.0 from 0.0.
+        return _MADE.setdefault((op, type, args, exact), super().__new__(cls))
 
     def lift(self, other: Value | float) -> Value:
         """`other` as a value of this one's type."""
@@ -99,6 +107,9 @@ class Value:
     def equals(self, other: Value | float) -> Value:
         return self._compare("equal", other)
 
+    def __neg__(self) -> Value:
+        return Value("negate", self.type, (self,))
+
     def __abs__(self) -> Value:
         return Value("abs", self.type, (self,))
 
@@ -124,9 +135,17 @@ def constant(number: float, type: Type) -> Value:
     return Value("constant", type, attr=float(number))
 
 
-def scalar(name: str, type: Type) -> Value:
-    """A run-time argument, passed as a double. An I32 is passed as its unsigned value."""
-    return Value("scalar", type, attr=name)
+def scalar(source: str | Value, type: Type) -> Value:
+    """A run-time argument, passed as a double. An I32 is passed as its unsigned value.
+
+    `source` is a name, or a formula: an F64 made of named scalars, worked out before the kernel.
+    """
+    return Value("scalar", type, attr=source)
+
+
+def libm(function: str, *arguments: Value) -> Value:
+    """A function of C's maths library. Only a formula may call one."""
+    return Value("libm", F64, arguments, function)
 
 
 def element_index() -> Value:
@@ -193,3 +212,15 @@ def reachable(roots: Iterable[Value], op: str) -> tuple[Value, ...]:
     for root in roots:
         visit(root)
     return tuple(value for value in seen if value.op == op)
+
+
+def rewriter(replacement: Callable[[Value], Value | None]) -> Callable[[Value], Value]:
+    """Rebuilds graphs from the top, stopping at each value for which there is a replacement."""
+
+    @cache
+    def rewrite(value: Value) -> Value:
+        if (replaced := replacement(value)) is not None:
+            return replaced
+        return Value(value.op, value.type, tuple(map(rewrite, value.args)), value.attr)
+
+    return rewrite

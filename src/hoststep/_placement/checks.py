@@ -8,8 +8,22 @@ import torch
 from torch import Tensor
 
 from hoststep._backends import DEVICE_TYPES
-from hoststep._placement.layout import extent, overlaps_itself
+from hoststep._backends.memory import check_backed, extent, overlaps_itself
 from hoststep._placement.overlap import Spans
+
+
+class Naming:
+    """Puts a name before the message of an error about bad input."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, TypeError | ValueError | RuntimeError):
+            error.args = (f"{self._name}: {error}",)
 
 
 def check_addressable(tensor: object, role: str) -> None:
@@ -24,6 +38,16 @@ def check_addressable(tensor: object, role: str) -> None:
         raise TypeError(f"{role} is a {type(tensor).__name__}, which has no plain memory to update")
     if tensor.is_neg() or tensor.is_conj():
         raise ValueError(f"{role} is a lazily negated or conjugated view; give it a clone()")
+    if tensor._is_zerotensor():
+        raise ValueError(f"{role} is a ZeroTensor, which has no storage; give it a clone()")
+
+
+def is_addressable(tensor: object) -> bool:
+    try:
+        check_addressable(tensor, "")
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def check_device(device: torch.device, role: str) -> None:
@@ -34,29 +58,12 @@ def check_device(device: torch.device, role: str) -> None:
         raise ValueError(f"{role} is on {device}, where hoststep has no kernels{advice}")
 
 
-def is_backed(tensor: Tensor, address: int, size: int) -> bool:
-    """Whether `size` bytes from `address` lie in the tensor's storage, which can be freed."""
-    if not size:
-        return True
-    storage = tensor.untyped_storage()
-    return address != 0 and address + size <= storage.data_ptr() + storage.nbytes()
-
-
-def check_backed(tensor: Tensor, role: str, size: int) -> None:
-    if not is_backed(tensor, tensor.data_ptr(), size):
-        raise ValueError(f"{role}'s storage has been freed or is too small")
-
-
-def _extent_of(tensor: Tensor) -> int:
-    return extent(tensor.dtype, tensor.shape, tensor.stride())
-
-
-def check_writable(weight: Tensor) -> int:
-    """For a weight that torch will write, not a kernel. Returns its extent."""
-    size = _extent_of(weight)
-    check_backed(weight, "weight", size)
+def check_writable(weight: Tensor, role: str = "weight") -> int:
+    """For a tensor that torch will write, not a kernel. Returns its extent."""
+    size = extent(weight.dtype, weight.shape, weight.stride())
+    check_backed(weight, role)
     if size and overlaps_itself(weight.shape, weight.stride()):
-        raise ValueError("weight overlaps itself in memory; give it a clone()")
+        raise ValueError(f"{role} overlaps itself in memory; give it a clone()")
     return size
 
 
@@ -68,11 +75,9 @@ def check_copyable(
     for name, weight, grad in zip(names, weights, grads, strict=True):
         if (grad.layout, grad.shape, grad.device) != (torch.strided, weight.shape, weight.device):
             raise ValueError(f"{name}: its gradient does not fit it")
-        try:
-            check_backed(grad, "grad", _extent_of(grad))
+        with Naming(name):
+            check_backed(grad, "grad")
             size = check_writable(weight)
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
         start = weight.data_ptr()
         # Views with gaps may interleave without sharing an element.
         if size == weight.nbytes > 0:

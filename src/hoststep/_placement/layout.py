@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hoststep._backends import Strides
+from hoststep._backends.memory import overlaps_itself
 from hoststep._ir import Kernel
 
 Order = tuple[int, ...]
@@ -21,7 +22,6 @@ Description = tuple[torch.dtype, Sequence[int], tuple[int, ...]]
 class Walk(NamedTuple):
     elements: int
     strides: Strides | None
-    extents: tuple[int, ...]
 
 
 @lru_cache(maxsize=4096)
@@ -46,30 +46,12 @@ def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
 
 
 @torch.inference_mode(False)
-def dense_like(tensor: Tensor) -> Tensor:
+def dense_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised tensor that a kernel walks as a plain array beside `tensor`."""
     strides = dense_strides(tensor.shape, memory_order(tensor))
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
-
-
-def extent(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The bytes from a tensor's first element to the end of its last."""
-    last = sum(stride * (size - 1) for stride, size in zip(strides, shape, strict=True))
-    return (last + 1) * dtype.itemsize if all(shape) else 0
-
-
-def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    reach = 0
-    for stride, size in sorted(pair for pair in zip(strides, shape, strict=True) if pair[1] > 1):
-        if stride == 0:
-            return True
-        if stride <= reach:  # Interleaved dimensions: only counting the addresses can tell.
-            offsets = torch.zeros(1, dtype=torch.int64, device="cpu")
-            for step, length in zip(strides, shape, strict=True):
-                offsets = (offsets[:, None] + step * torch.arange(length, device="cpu")).flatten()
-            return len(offsets.unique()) < len(offsets)
-        reach += stride * (size - 1)
-    return False
+    return torch.empty_strided(
+        tensor.shape, strides, dtype=dtype or tensor.dtype, device=tensor.device
+    )
 
 
 def _merge(sizes: list[int], strides: list[list[int]]) -> None:
@@ -92,7 +74,6 @@ def plan_walk(kernel: Kernel, descriptions: tuple[Description, ...]) -> Walk:
     fastest_first = [dim for dim in reversed(_order(shape, lead_strides)) if shape[dim] > 1]
     sizes = [shape[dim] for dim in fastest_first]
     walked: dict[int, list[int]] = {}
-    extents = []
     for slot, (buffer, (dtype, own_shape, strides)) in enumerate(
         zip(kernel.buffers, descriptions, strict=True)
     ):
@@ -109,7 +90,6 @@ def plan_walk(kernel: Kernel, descriptions: tuple[Description, ...]) -> Walk:
             walked[slot] = [strides[dim] for dim in fastest_first]
         elif expected[0] > 1 and strides != (1,):
             raise ValueError(f"{buffer.name} must be contiguous")
-        extents.append(extent(dtype, own_shape, strides))
 
     _merge(sizes, list(walked.values()))
     plain = [math.prod(sizes[:dim]) for dim in range(len(sizes))]
@@ -118,4 +98,30 @@ def plan_walk(kernel: Kernel, descriptions: tuple[Description, ...]) -> Walk:
         for slot in range(len(kernel.buffers))
     )
     gaps = Strides(tuple(sizes), of_buffers) if elements and any(of_buffers) else None
-    return Walk(elements, gaps, tuple(extents))
+    return Walk(elements, gaps)
+
+
+_APART = (1 << 61) - 1  # A stride that no dimension joins, and that none is slower than.
+
+
+def plan_picked_walk(
+    kernel: Kernel, descriptions: tuple[Description, ...], picked: Sequence[bool], rows: Tensor
+) -> Walk:
+    """Visits only `rows` of the `picked` buffers. The others have just as many rows as that."""
+    two_rows = tuple(
+        (dtype, (2, *shape[1:]), (_APART, *strides[1:]) if is_picked else strides)
+        for (dtype, shape, strides), is_picked in zip(descriptions, picked, strict=True)
+    )
+    elements, found = plan_walk(kernel, two_rows)
+    if found is None:
+        return Walk(0, None)
+    of_buffers = tuple(
+        (*steps[:-1], strides[0]) if steps and is_picked else steps
+        for steps, (_, _, strides), is_picked in zip(
+            found.of_buffers, descriptions, picked, strict=True
+        )
+    )
+    picks = tuple(rows.data_ptr() * is_picked for is_picked in picked)
+    return Walk(
+        elements // 2 * len(rows), Strides((*found.sizes[:-1], len(rows)), of_buffers, picks)
+    )

@@ -22,17 +22,23 @@ class Spans:
         return before > 0 and start < end and self._reaches[before - 1] > start
 
 
-def waves(written: list[list[tuple[int, int]]]) -> list[int]:
-    """For each task, given its written ranges: a wave after every earlier task that it overlaps."""
-    earlier: list[set[int]] = [set() for _ in written]
-    open_spans: list[tuple[int, int]] = []
-    for start, end, task in sorted((*span, t) for t, spans in enumerate(written) for span in spans):
-        open_spans = [span for span in open_spans if span[0] > start]
-        for _, other in open_spans:
-            if other != task:
-                earlier[max(task, other)].add(min(task, other))
-        open_spans.append((end, task))
-    numbers: list[int] = []
-    for tasks in earlier:
-        numbers.append(max((numbers[task] + 1 for task in tasks), default=0))
-    return numbers
+def waves(written: list[list[tuple[int, int]]]) -> list[list[int]]:
+    """Given each slot's written ranges: lists of slots, each after all earlier ones that it meets.
+
+    Ranges that overlap, directly or through others, make a pile, and a pile's slots take turns.
+    """
+    piles: list[list[int]] = [[] for _ in written]
+    pile = reach = 0
+    for start, end, slot in sorted((*span, s) for s, spans in enumerate(written) for span in spans):
+        pile += start >= reach
+        reach = max(reach, end)
+        piles[slot].append(pile)
+    free_from: dict[int, int] = {}
+    found: list[list[int]] = []
+    for slot, own in enumerate(piles):
+        wave = max((free_from.get(pile, 0) for pile in own), default=0)
+        free_from |= dict.fromkeys(own, wave + 1)
+        if wave == len(found):
+            found.append([])
+        found[wave].append(slot)
+    return found

@@ -1,6 +1,6 @@
 """DeepSpeed's three CPU optimizers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hoststep._launch import Uninterrupted
-from hoststep._rules import AdagradRule, AdamRule, LionRule, Rule
+from hoststep._placement.checks import Naming, check_writable
+from hoststep._step import sparse
+from hoststep._step.interrupts import Uninterrupted
 from hoststep.deepspeed import cpu_adam
-from hoststep.deepspeed._batch import HOST, update_one
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step, evaluate
 from hoststep.deepspeed._rollback import roll_back
+from hoststep.deepspeed._rules import Variant, adagrad, adam, lion
+from hoststep.deepspeed._settings import finite, of_group
+from hoststep.deepspeed._updates import HOST, Contract, conformed, update_one
 
 _CopyPlan = tuple[
     int, Callable[[Tensor, int, int], Tensor], Callable[[Tensor, int, int, Tensor], Any]
@@ -21,7 +24,7 @@ _CopyPlan = tuple[
 
 
 class _CpuOptimizer(DropInOptimizer):
-    _devices = HOST
+    _contract = Contract(HOST, mixed=True)
     _pickled: ClassVar[tuple[str, ...]] = ("fp32_optimizer_states",)
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], fp32_states: bool) -> None:
@@ -71,8 +74,8 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
         self.adam_w_mode = adamw_mode
         self._unclaimed: dict[int, Tensor] = {}
 
-    def _rule(self) -> Rule:
-        return AdamRule(decoupled=bool(self.adam_w_mode))
+    def _variant(self, group: Group) -> Variant:
+        return adam(bool(self.adam_w_mode), bool(group.get("bias_correction")))
 
     def step(
         self,
@@ -90,7 +93,8 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
         if bf16_copy is None:
             self._step_all(float(grad_scale))
         else:
-            self._step_in_pieces(float(grad_scale), *bf16_copy)
+            with self._lock:
+                self._step_in_pieces(finite("the gradient's scale", grad_scale), *bf16_copy)
         self._unclaimed = {}
         return loss
 
@@ -102,28 +106,35 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
         before_piece: Callable[[Tensor, int, int], Tensor],
         after_piece: Callable[[Tensor, int, int, Tensor], Any],
     ) -> None:
-        length = self.aligned_piece_numel(piece_numel)
-        steps = []
-        for name, group, weight, grad in self._with_gradients():
-            step = Step(self)
-            moments, source = step.advance(group, weight, weight, grad_scale)
-            step.batch.add(name, (weight, grad, *moments), source)
+        length, step = self.aligned_piece_numel(piece_numel), Step(self)
+        for index, weight, grad in step.with_gradients():
+            moments = step.advance(index, grad_scale)
+            step.given[index] = weight, grad, *moments
+        step.prepare()  # Every weight is checked before the first is written.
+        whole = {
+            i: conformed(step.variants[i], given) for i, given in enumerate(step.given) if given
+        }
+        for index, (weight, _, *moments) in whole.items():
             if not all(tensor.is_contiguous() for tensor in (weight, *moments)):
-                raise ValueError(f"{name}: bf16_copy needs a contiguous weight and moments")
-            with step.batch.prepared():  # Every weight is checked before the first is written.
-                steps.append((weight, step))
-        for weight, step in steps:
-            (task,), _ = step.batch.tasks()
-            (scalars,) = step.batch.scalars
-            flat = [tensor.reshape(-1) for tensor in task.tensors]
-            for start in range(0, len(flat[0]), length):
-                pieces = [tensor[start : start + length] for tensor in flat]
-                copy = before_piece(weight, start, len(pieces[0]))
-                if getattr(copy, "dtype", None) is not torch.bfloat16:
-                    raise TypeError("before_piece must return a tensor of torch.bfloat16")
-                update_one(task.name, step.batch.rule, (*pieces, copy), scalars)
-                after_piece(weight, start, len(pieces[0]), copy)
-            step.commit()
+                raise ValueError(
+                    f"{step.name_of(index)}: bf16_copy needs a contiguous weight and moments"
+                )
+        for index, tensors in whole.items():
+            weight, flat = step.weights[index][1], [tensor.reshape(-1) for tensor in tensors]
+            with Uninterrupted():
+                for start in range(0, len(flat[0]), length):
+                    pieces = [tensor[start : start + length] for tensor in flat]
+                    copy = before_piece(weight, start, len(pieces[0]))
+                    if getattr(copy, "dtype", None) is not torch.bfloat16:
+                        raise TypeError("before_piece must return a tensor of torch.bfloat16")
+                    update_one(
+                        step.name_of(index),
+                        step.variants[index],
+                        (*pieces, copy),
+                        step.numbers[index] or (),
+                    )
+                    after_piece(weight, start, len(pieces[0]), copy)
+                step.commit(weight)
 
     def copy_supported(self) -> bool:
         """Whether `step` takes `bf16_copy`: always."""
@@ -137,32 +148,31 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
         """The length of `bf16_copy`'s pieces. Any length gives the same bits."""
         return max(cpu_adam.adam_block_numel(), piece_numel)
 
-    def _subgroup(self, subgroup_id: int) -> tuple[Group, Tensor, Tensor] | None:
-        """The one weight that has a gradient, between its group and that gradient."""
-        found = list(self._with_gradients())
+    def _subgroup(self, step: Step, subgroup_id: int) -> tuple[int, Tensor, Tensor] | None:
+        """The one weight that has a gradient, between its index and that gradient."""
+        found = list(step.with_gradients())
         if len(found) > 1:
             raise ValueError(
                 f"a subgroup has the state of one tensor, but {len(found)} have gradients"
             )
         if not found:
             return None
-        _, group, weight, grad = found[0]
         # A checkpoint files subgroups and weights alike under integers, and torch loads them all
         # as weights. The first use after loading tells which they were.
         owner = self._unclaimed.pop(subgroup_id, None)
         if owner is not None and self.state.get(owner):
             self.state[subgroup_id] = self.state.pop(owner)  # type: ignore[index]
-        return group, weight, grad
+        return found[0]
 
     def step_subgroup(self, subgroup_id: int, closure: Closure | None = None) -> Any:
         """Steps the one weight that has a gradient, with the state kept under `subgroup_id`."""
         loss = evaluate(closure)
-        if found := self._subgroup(subgroup_id):
-            group, weight, grad = found
+        with self._lock:
             step = Step(self)
-            moments, source = step.advance(group, weight, subgroup_id)
-            step.batch.add(f"subgroup {subgroup_id}", (weight, grad, *moments), source)
-            step.run()
+            if found := self._subgroup(step, subgroup_id):
+                index, weight, grad = found
+                step.given[index] = weight, grad, *step.advance(index, subgroup=subgroup_id)
+                step.run(step.prepare())
         return loss
 
     def rollback_subgroup(self, sub_group_id: int, closure: Closure | None = None) -> Any:
@@ -171,17 +181,27 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
         Where there is no inverse it raises RuntimeError, and changes nothing.
         """
         loss = evaluate(closure)
-        found = self._subgroup(sub_group_id)
-        state = self.state.get(sub_group_id, {})  # type: ignore[call-overload]
-        if state.get("step", 0) < 1:
-            raise RuntimeError(f"subgroup {sub_group_id} has no step to roll back")
-        if found is None:
-            raise RuntimeError(f"rolling back subgroup {sub_group_id} needs its step's gradient")
-        group, weight, grad = found
-        tensors = weight, grad, state["exp_avg"], state["exp_avg_sq"]
-        with Uninterrupted():
-            roll_back("rollback_subgroup", bool(self.adam_w_mode), group, state["step"], tensors)
-            state["step"] -= 1
+        with self._lock:
+            step = Step(self)
+            found = self._subgroup(step, sub_group_id)
+            state = self.state.get(sub_group_id, {})  # type: ignore[call-overload]
+            if state.get("step", 0) < 1:
+                raise RuntimeError(f"subgroup {sub_group_id} has no step to roll back")
+            if found is None:
+                raise RuntimeError(
+                    f"rolling back subgroup {sub_group_id} needs its step's gradient"
+                )
+            index, weight, grad = found
+            group, tensors = (
+                step.weights[index][0],
+                (weight, grad, state["exp_avg"], state["exp_avg_sq"]),
+            )
+            modes = bool(self.adam_w_mode), bool(group.get("bias_correction"))
+            with Uninterrupted():
+                roll_back(
+                    "rollback_subgroup", *modes, tensors, (state["step"] - 1, 1.0, *of_group(group))
+                )
+                state["step"] -= 1
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -195,9 +215,13 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
                 )
         return super().state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._unclaimed = self._saved_weights(state_dict)
+    def _may_be_subgroups(self, weight: Tensor, saved: Mapping[str, Any]) -> bool:
+        """An engine's subgroups are flat, and take turns in the place of one flat weight."""
+        return weight.dim() == 1 and getattr(saved.get("exp_avg"), "ndim", 0) == 1
+
+    def _after_load(self) -> None:
+        weights = chain.from_iterable(group["params"] for group in self.param_groups)
+        self._unclaimed = dict(enumerate(weights))
 
 
 class DeepSpeedCPULion(_CpuOptimizer):
@@ -216,8 +240,8 @@ class DeepSpeedCPULion(_CpuOptimizer):
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
         super().__init__(model_params, defaults, fp32_optimizer_states)
 
-    def _rule(self) -> Rule:
-        return LionRule()
+    def _variant(self, group: Group) -> Variant:
+        return lion()
 
     def step(self, closure: Closure | None = None) -> Any:
         loss = evaluate(closure)
@@ -245,26 +269,36 @@ class DeepSpeedCPUAdagrad(_CpuOptimizer):
         defaults = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         super().__init__(model_params, defaults, fp32_optimizer_states)
 
-    def _rule(self) -> Rule:
-        return AdagradRule()
+    def _variant(self, group: Group) -> Variant:
+        return adagrad()
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         loss = evaluate(closure)
-        step = Step(self)
-        gathered = []
-        for name, group, weight, grad in self._with_gradients():
-            (total,), source = step.advance(group, weight, weight)
-            if grad.is_sparse:
-                grad = grad.coalesce()
-                rows = tuple(grad.indices())
-                gathered += [(whole, rows, whole[rows]) for whole in (weight, total)]
-                weight, grad, total = gathered[-2][2], grad.values(), gathered[-1][2]
-            step.batch.add(name, (weight, grad, total), source)
+        gathered: list[tuple[sparse.Selection, Tensor, Tensor]] = []
 
-        def scatter(_: object) -> None:
-            for whole, rows, part in gathered:
-                whole[rows] = part
+        def scatter() -> None:
+            for selection, whole, part in gathered:
+                selection.put(whole, part)
 
-        step.run(scatter)
+        with self._lock:
+            step = Step(self)
+            for index, weight, grad in step.with_gradients():
+                (total,) = step.advance(index)
+                if grad.is_sparse:
+                    with Naming(step.name_of(index)):
+                        if not grad.shape == total.shape == weight.shape:
+                            raise ValueError(
+                                "a sparse gradient and its state must have the weight's shape"
+                            )
+                        check_writable(weight)
+                        check_writable(total, "exp_avg_sq")
+                        rows, grad = sparse.named_entries(grad)
+                    selection = sparse.Selection(rows)
+                    gathered += [
+                        (selection, whole, selection.take(whole)) for whole in (weight, total)
+                    ]
+                    weight, total = gathered[-2][2], gathered[-1][2]
+                step.given[index] = weight, grad, total
+            step.run(step.prepare(), scatter)
         return loss

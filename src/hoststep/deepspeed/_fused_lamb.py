@@ -2,21 +2,19 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hoststep._kernels import square_sum_kernel
-from hoststep._launch import Launch, Task, sharding
-from hoststep._optim.flat_shards import refuse_layer_norms
-from hoststep._placement.checks import check_addressable
-from hoststep._rules import Rule
-from hoststep._rules.uncorrected_lamb import UncorrectedLambRule
-from hoststep.deepspeed._batch import HOST_OR_XPU
-from hoststep.deepspeed._launches import sum_over
+from hoststep._backends import Work
+from hoststep._step import norm, sharding
+from hoststep._step.engines import refuse_layer_norms
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step, evaluate
-from hoststep.deepspeed._settings import checked, finite
+from hoststep.deepspeed._rules import Variant, lamb
+from hoststep.deepspeed._settings import check, finite
+from hoststep.deepspeed._updates import HOST_OR_XPU, Contract
 
 _Tensors = Iterable[Tensor | None] | Iterable[Sequence[Tensor | None] | None]
 
@@ -42,14 +40,12 @@ def _tensor_rows(tensors: _Tensors | None, groups: list[Group]) -> list[Any]:
     return [rows] if any(isinstance(row, Tensor) for row in rows) else rows
 
 
-def _norm(grads: list[Tensor]) -> float:
-    for grad in grads:
-        check_addressable(grad, "a gradient")
-    dtypes = list(dict.fromkeys(grad.dtype for grad in grads))
-    tasks = [
-        Task("FusedLamb", square_sum_kernel(g.dtype), [g], dtypes.index(g.dtype)) for g in grads
-    ]
-    return math.sqrt(sum_over(tasks, {"prescale": 1.0}))
+def _coefficient(group: Group, weight_sum: float, direction_sum: float) -> float:
+    if not weight_sum or not direction_sum:
+        return 1.0
+    return float(
+        min(max(math.sqrt(weight_sum / direction_sum), group["min_coeff"]), group["max_coeff"])
+    )
 
 
 class FusedLamb(DropInOptimizer):
@@ -64,7 +60,7 @@ class FusedLamb(DropInOptimizer):
     Dtypes are as in `FusedAdam`.
     """
 
-    _devices = HOST_OR_XPU
+    _contract = Contract(HOST_OR_XPU, mixed=True, measured=True)
     _pickled = ("eps_mode", "_coefficients")
 
     def __init__(
@@ -91,13 +87,13 @@ class FusedLamb(DropInOptimizer):
             "max_coeff": max_coeff,
             "min_coeff": min_coeff,
         }
-        checked(defaults | {"amsgrad": amsgrad})
+        check(defaults | {"amsgrad": amsgrad})
         super().__init__(params, defaults)
         self.eps_mode = 0 if eps_inside_sqrt else 1
         self._coefficients: list[float] = []
 
-    def _rule(self) -> Rule:
-        return UncorrectedLambRule(eps_inside_sqrt=self.eps_mode == 0)
+    def _variant(self, group: Group) -> Variant:
+        return lamb(bool(group.get("bias_correction")), self.eps_mode == 0)
 
     def step(
         self,
@@ -129,35 +125,36 @@ class FusedLamb(DropInOptimizer):
         rows = [None] * len(groups) if grad_norms is None else grad_norms
         norms = _for_each_weight("grad_norms", rows, groups)
 
-        step = Step(self)
-        whole_norm = None
-        for index, (group, weight) in enumerate(weights):
-            if given[index] is None:
-                continue
-            divisor = float(scale)
-            if group["max_grad_norm"] > 0:
-                if norms[index] is None and whole_norm is None:
-                    whole_norm = _norm([grad for grad in given if grad is not None])
-                norm: Any = whole_norm if norms[index] is None else norms[index]
-                divisor *= max(1.0, (float(norm) / divisor + 1e-6) / group["max_grad_norm"])
-            moments, source = step.advance(group, weight, weight, 1 / divisor)
-            copy = [] if copies[index] is None else [copies[index]]
-            step.batch.add(f"parameter {index}", (weight, given[index], *moments, *copy), source)
-
-        def note_coefficients(launch: Launch) -> None:
-            self._coefficients = []
-            for row, (weight_sum, direction_sum) in zip(
-                step.batch.rows, launch.sums(), strict=True
-            ):
-                h = step.batch.scalars[row.source]
-                ratio = 1.0
-                if weight_sum and direction_sum:
-                    ratio = math.sqrt(weight_sum / direction_sum)
-                    ratio = min(max(ratio, h["least_trust"]), h["most_trust"])
-                self._coefficients.append(ratio)
-
-        step.run(note_coefficients)
+        with self._lock:
+            self._step(given, copies, norms, float(scale))
         return loss
+
+    def _step(self, grads: list[Any], copies: list[Any], norms: list[Any], scale: float) -> None:
+        step = Step(self)
+        active = [index for index, grad in enumerate(grads) if grad is not None]
+        for index in active:
+            copy = [] if copies[index] is None else [copies[index]]
+            step.given[index] = step.weights[index][1], grads[index], *step.advance(index), *copy
+        prepared = step.prepare()
+        slots = [step.updates.table.slots[index] for index in active]
+        whole_norm = cache(
+            lambda: norm.measure([slot.norm_row for slot in slots if slot.norm_row]).value
+        )
+        for index in active:
+            divisor, limit = scale, step.weights[index][0]["max_grad_norm"]
+            if limit > 0:
+                found = whole_norm() if norms[index] is None else float(norms[index])
+                divisor *= max(1.0, (found / scale + 1e-6) / limit)
+            count, _, *rest = step.numbers[index] or ()
+            step.numbers[index] = count, finite("the gradient's scale", 1 / divisor), *rest
+
+        def note_coefficients() -> None:
+            groups = (step.weights[index][0] for index in active)
+            self._coefficients = [
+                _coefficient(g, *slot.row.sums) for g, slot in zip(groups, slots, strict=True)
+            ]
+
+        step.run(prepared, note_coefficients, Work.KEEP_SUMS)
 
     def get_lamb_coeffs(self) -> list[float]:
         """The ratio r of each weight that the last step updated."""

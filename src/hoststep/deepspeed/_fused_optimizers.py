@@ -5,14 +5,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hoststep._rules import AdamRule, LionRule, Rule
-from hoststep.deepspeed._batch import HOST_OR_XPU
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, evaluate
-from hoststep.deepspeed._settings import checked
+from hoststep.deepspeed._rules import Variant, adam, lion
+from hoststep.deepspeed._settings import check
+from hoststep.deepspeed._updates import HOST_OR_XPU, Contract
 
 
 class _FusedOptimizer(DropInOptimizer):
-    _devices = HOST_OR_XPU
+    _contract = Contract(HOST_OR_XPU, mixed=True)
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], set_grad_none: bool) -> None:
         super().__init__(params, defaults)
@@ -42,8 +42,7 @@ class _FusedOptimizer(DropInOptimizer):
         self._step_all()
         return loss
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+    def _after_load(self) -> None:
         # DeepSpeed counts only on a group's last tensor. The others stay where they started.
         for group in self.param_groups:
             start = int(group.get("step", 0))
@@ -82,12 +81,12 @@ class FusedAdam(_FusedOptimizer):
             "eps": eps,
             "weight_decay": weight_decay,
         }
-        checked(defaults | {"amsgrad": amsgrad})
+        check(defaults | {"amsgrad": amsgrad})
         super().__init__(params, defaults, set_grad_none)
         self.adam_w_mode = int(bool(adam_w_mode))
 
-    def _rule(self) -> Rule:
-        return AdamRule(decoupled=bool(self.adam_w_mode))
+    def _variant(self, group: Group) -> Variant:
+        return adam(bool(self.adam_w_mode), bool(group.get("bias_correction")))
 
 
 class FusedLion(_FusedOptimizer):
@@ -107,5 +106,5 @@ class FusedLion(_FusedOptimizer):
         defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay}
         super().__init__(params, defaults, set_grad_none)
 
-    def _rule(self) -> Rule:
-        return LionRule()
+    def _variant(self, group: Group) -> Variant:
+        return lion()

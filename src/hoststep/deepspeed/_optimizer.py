@@ -1,16 +1,21 @@
 """What DeepSpeed's six classes share: their state, their checkpoints and one launch a step."""
 
-from collections.abc import Callable, Iterator
+import copy
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hoststep._launch import Launch, Uninterrupted
-from hoststep._rules import Rule
-from hoststep.deepspeed._batch import Batch
-from hoststep.deepspeed._settings import checked, step_scalars
+from hoststep._placement.checks import Naming
+from hoststep._step import loading, saving, stored
+from hoststep._step.interrupts import Uninterrupted
+from hoststep._step.table import Given
+from hoststep.deepspeed._rules import Variant
+from hoststep.deepspeed._settings import Numbers, check, finite, of_group
+from hoststep.deepspeed._updates import Contract, Updates
 
 Closure = Callable[[], Any]
 Group = dict[str, Any]
@@ -28,54 +33,88 @@ class Step:
 
     def __init__(self, optimizer: "DropInOptimizer") -> None:
         self._optimizer = optimizer
-        self.batch = Batch(optimizer._rule(), optimizer._devices, mixed=True)
-        self._sources: dict[tuple[int, int, float], int] = {}
-        self._changes: list[tuple[Any, dict[str, Any], int]] = []
+        self.weights = [
+            (group, weight) for group in optimizer.param_groups for weight in group["params"]
+        ]
+        self._of_groups = {
+            id(g): (optimizer._variant(g), of_group(g)) for g in optimizer.param_groups
+        }
+        self.variants = [self._of_groups[id(group)][0] for group, _ in self.weights]
+        self.given: Given = [None] * len(self.weights)
+        self.numbers: list[Numbers | None] = [None] * len(self.weights)
+        self._counts: dict[int, tuple[Any, dict[str, Any], int]] = {}
+
+    def with_gradients(self) -> Iterator[tuple[int, Tensor, Tensor]]:
+        for index, (_, weight) in enumerate(self.weights):
+            if (grad := weight.grad) is not None:
+                yield index, weight, grad
+
+    def name_of(self, index: int) -> str:
+        for number, group in enumerate(self._optimizer.param_groups):
+            if index < len(group["params"]):
+                return f"parameter {index} of group {number}"
+            index -= len(group["params"])
+        raise IndexError(index)
 
     def advance(
-        self, group: Group, weight: Tensor, key: Any, grad_scale: float = 1.0
-    ) -> tuple[list[Tensor], int]:
-        """The moments under the state's `key`, and the source of their next step's scalars."""
-        optimizer = self._optimizer
-        state = optimizer.state.get(key)
-        if not state or "step" not in state:
-            state = {**(state or {}), **optimizer._new_state(group, weight)}
-        count = int(state["step"]) + 1
-        self._changes.append((key, state, count))
-        cohort = id(group), count, grad_scale
-        source = self._sources.get(cohort)
-        if source is None:
-            scalars = step_scalars(self.batch.rule, group, count, grad_scale)
-            source = self._sources[cohort] = self.batch.add_scalars(scalars)
-        return list(map(state.__getitem__, optimizer._moments)), source
+        self, index: int, grad_scale: float = 1.0, subgroup: int | None = None
+    ) -> list[Any]:
+        """Sets the numbers of a weight's next step, and gives its moments, or a subgroup's."""
+        optimizer, (group, weight) = self._optimizer, self.weights[index]
+        key = weight if subgroup is None else subgroup
+        if id(key) in self._counts:  # It is listed twice, and so steps twice.
+            _, state, count = self._counts[id(key)]
+        else:
+            state = optimizer.state.get(key) or {}  # type: ignore[arg-type]
+            if "step" not in state:
+                state = {**state, **optimizer._new_state(group, weight)}
+            count = int(state["step"])
+        if count < 0:
+            raise ValueError(f"{self.name_of(index)}: steps count from 1, but step is {count + 1}")
+        self._counts[id(key)] = key, state, count + 1
+        self.numbers[index] = count, grad_scale, *self._of_groups[id(group)][1]
+        return [state.get(name) for name in optimizer._moments]
 
-    def commit(self) -> None:
+    def prepare(self) -> Any:
+        optimizer = self._optimizer
+        if optimizer._updates is None or len(optimizer._updates.table.slots) != len(self.weights):
+            optimizer._updates = Updates(optimizer._contract, len(self.weights))
+        self.updates = optimizer._updates
+        return self.updates.prepare(self.variants, self.given, self.name_of)
+
+    def commit(self, only: Tensor | None = None) -> None:
         states = self._optimizer.state
-        for key, state, count in self._changes:
+        for key, state, count in (
+            self._counts.values() if only is None else [self._counts[id(only)]]
+        ):
             state["step"] = count
             states[key] = state
 
-    def run(self, afterwards: Callable[[Launch], None] | None = None) -> None:
-        with self.batch.prepared() as loan, Uninterrupted():
-            loan.run(self.batch.scalars)
+    def run(
+        self, prepared: Any, afterwards: Callable[[], None] | None = None, hints: int = 0
+    ) -> None:
+        with Uninterrupted():
+            self.updates.run(prepared, self.numbers, hints)
             self.commit()
             if afterwards is not None:
-                afterwards(loan.launch)
+                afterwards()
 
 
 class DropInOptimizer(torch.optim.Optimizer):
     """A tensor's state is an int "step" and its moments, made at its first step."""
 
-    _devices: ClassVar[tuple[str, ...]]
+    _contract: ClassVar[Contract]
     _moments: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
     _pickled: ClassVar[tuple[str, ...]]
     """Attributes, beyond those that torch keeps."""
+    _updates: Updates | None = None
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
-        checked(defaults)
+        check(defaults)
+        self._lock = threading.RLock()
         super().__init__(params, defaults)
 
-    def _rule(self) -> Rule:
+    def _variant(self, group: Group) -> Variant:
         raise NotImplementedError
 
     def _state_dtype(self, weight: Tensor) -> torch.dtype:
@@ -83,57 +122,88 @@ class DropInOptimizer(torch.optim.Optimizer):
 
     def _new_state(self, group: Group, weight: Tensor) -> dict[str, Any]:
         dtype = self._state_dtype(weight)
-        return {"step": 0} | {name: torch.zeros_like(weight, dtype=dtype) for name in self._moments}
-
-    def _with_gradients(self) -> Iterator[tuple[str, Group, Tensor, Tensor]]:
-        """Each weight that has a gradient, after its name for error messages and its group."""
-        for number, group in enumerate(self.param_groups):
-            for index, weight in enumerate(group["params"]):
-                if (grad := weight.grad) is not None:
-                    yield f"parameter {index} of group {number}", group, weight, grad
+        with torch.inference_mode(False):
+            return {"step": 0} | {
+                name: torch.zeros_like(weight, dtype=dtype) for name in self._moments
+            }
 
     def _step_all(self, grad_scale: float = 1.0) -> None:
-        step = Step(self)
-        for name, group, weight, grad in self._with_gradients():
-            moments, source = step.advance(group, weight, weight, grad_scale)
-            step.batch.add(name, (weight, grad, *moments), source)
-        step.run()
+        finite("the gradient's scale", grad_scale)
+        with self._lock:
+            step = Step(self)
+            for index, weight, grad in step.with_gradients():
+                step.given[index] = weight, grad, *step.advance(index, grad_scale)
+            step.run(step.prepare())
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            checked(self.defaults | param_group)
+            check(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in self._pickled}
 
-    def _saved_weights(self, state_dict: dict[str, Any]) -> dict[Any, Tensor]:
-        """The weight that each of a checkpoint's indices stands for."""
-        return {
-            index: weight
-            for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=False)
-            for index, weight in zip(saved["params"], group["params"], strict=False)
-        }
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_lock", threading.RLock())
+
+    def state_dict(self) -> dict[str, Any]:
+        def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            return saved | {"param_groups": saving.plain_groups(saved["param_groups"])}
+
+        with self._lock, self.register_state_dict_post_hook(convert, prepend=True):
+            return super().state_dict()
+
+    def _loaded_state(self, saved: Mapping[str, Any], weight: Tensor | None) -> dict[str, Any]:
+        """`weight` is None where the state may be a subgroup's, which has a shape of its own."""
+        if missing := [name for name in self._moments if not isinstance(saved.get(name), Tensor)]:
+            raise ValueError(f"its state has no {' or '.join(missing)}")
+        # DeepSpeed's CPU Lion keeps a second moment, and never uses it.
+        others = {k: v for k, v in saved.items() if k not in (*self._moments, "exp_avg_sq")}
+        state = copy.deepcopy(others) | {"step": int(stored.read_step({"step": 0, **saved}))}
+        like = saved[self._moments[0]] if weight is None else weight
+        for name in self._moments:
+            # ZeRO's flat state has only the weight's length.
+            flat = saved[name].dim() == 1 and saved[name].numel() == like.numel()
+            moment = stored.find_shaped(
+                saved, name, tuple(saved[name].shape if flat else like.shape)
+            )
+            if not moment.is_floating_point():
+                raise TypeError(
+                    f"state {name!r} has dtype {moment.dtype}, but must be floating-point"
+                )
+            state[name] = moment.to(like.device, self._state_dtype(like), copy=True)
+        return state
+
+    def _convert(self, checkpoint: dict[str, Any]) -> tuple[dict[Any, Any], list[Group]]:
+        loading.check_groups(self.param_groups, checkpoint)
+        groups = [self.defaults | saved for saved in checkpoint["param_groups"]]
+        for group in groups:
+            check(group)
+        claimed, unclaimed = loading.claim_states(self.param_groups, checkpoint)
+        states: dict[Any, Any] = {}
+        for _, weight, saved, name in claimed:
+            with Naming(f"cannot load the checkpoint: {name}"):
+                states[weight] = self._loaded_state(
+                    saved, None if self._may_be_subgroups(weight, saved) else weight
+                )
+        for key, saved in unclaimed.items():
+            if str(key).isdecimal() and saved:
+                with Naming(f"cannot load the checkpoint: subgroup {key}"):
+                    key, saved = int(key), self._loaded_state(saved, None)
+            states[key] = saved
+        return states, groups
+
+    def _may_be_subgroups(self, weight: Tensor, saved: Mapping[str, Any]) -> bool:
+        return False
+
+    def _after_load(self) -> None:
+        pass
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads this class's checkpoints, and those of DeepSpeed's class of the same name."""
-        for saved_group in state_dict["param_groups"]:
-            checked(self.defaults | saved_group)
-        for index, saved in state_dict["state"].items():
-            if saved and (missing := [name for name in self._moments if name not in saved]):
-                raise ValueError(f"the checkpoint's state {index} has no {' or '.join(missing)}")
-        super().load_state_dict(state_dict)
-        for group in self.param_groups:
-            group.update(self.defaults | group)
-        weights = self._saved_weights(state_dict)
-        for index, saved in state_dict["state"].items():
-            if not saved:
-                continue
-            key = weights.get(index, index)
-            # torch has cast the moments to the weight's dtype, and may share the checkpoint's.
-            state = self.state[key] = dict(self.state[key], step=int(saved.get("step", 0)))
-            if "exp_avg_sq" not in self._moments:
-                state.pop("exp_avg_sq", None)  # DeepSpeed's CPU Lion keeps one, and never uses it.
-            for name in self._moments:
-                like = weights.get(index, saved[name])
-                state[name] = saved[name].to(like.device, self._state_dtype(like), copy=True)
+        """Loads this class's checkpoints, and those of DeepSpeed's class of the same name.
+
+        One that does not fit is refused whole.
+        """
+        with self._lock:
+            loading.load_whole(self, state_dict, self._convert, self._after_load)

@@ -5,8 +5,7 @@ import operator
 
 from hoststep._backends import requested_target
 from hoststep._backends.cpu.targets import choose_target
-from hoststep._rules import Rule
-from hoststep.deepspeed._settings import Settings, checked
+from hoststep.deepspeed._settings import Settings, check
 
 logger = logging.getLogger("hoststep.deepspeed")
 
@@ -20,33 +19,34 @@ def _announce(message: str) -> None:
 
 
 class Registry:
-    """An update's own arguments override those of the creation, so only the rule is kept."""
+    """An update's own arguments override those of the creation, so only adamw_mode is kept."""
 
     def __init__(self, optimizer: str) -> None:
         self._optimizer = optimizer
-        self._rules: dict[int, Rule] = {}
+        self._modes: dict[int, bool] = {}
 
-    def create(self, optimizer_id: int, rule: Rule, settings: Settings, should_log: bool) -> None:
+    def create(self, optimizer_id: int, settings: Settings, should_log: bool) -> None:
         optimizer_id = operator.index(optimizer_id)
-        checked(settings)
+        check(settings)
         if should_log:
             requested = requested_target()
             target = requested if requested == "sycl" else choose_target(requested).name
             shown = ", ".join(f"{name}={value}" for name, value in settings.items())
             _announce(f"hoststep's {self._optimizer} {optimizer_id} runs on {target}: {shown}")
-        self._rules[optimizer_id] = rule
+        self._modes[optimizer_id] = settings.get("adamw_mode", False)
 
-    def __getitem__(self, optimizer_id: int) -> Rule:
-        if optimizer_id not in self._rules:
+    def require(self, optimizer_id: int) -> bool:
+        """Raises for an unknown id. Gives a known one's adamw_mode."""
+        if optimizer_id not in self._modes:
             raise ValueError(
                 f"no {self._optimizer} optimizer has the id {optimizer_id!r}; "
                 f"call create_{self._optimizer} first"
             )
-        return self._rules[optimizer_id]
+        return self._modes[optimizer_id]
 
     def destroy(self, optimizer_id: int) -> None:
-        self[optimizer_id]
-        del self._rules[optimizer_id]
+        self.require(optimizer_id)
+        del self._modes[optimizer_id]
 
 
 def learning_rate(alpha: float | None, lr: float | None, default: float) -> float:

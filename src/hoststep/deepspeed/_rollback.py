@@ -1,7 +1,6 @@
 """Takes back an Adam step by inverting its formula, if it has an inverse."""
 
 import math
-from collections.abc import Sequence
 from functools import cache, reduce
 from operator import and_
 
@@ -10,17 +9,14 @@ from torch import Tensor
 
 from hoststep._formats import Nearest
 from hoststep._ir import F32, Kernel, constant, select, tensor_sum
-from hoststep._rules.adam_inverse import AdamInverseRule
-from hoststep.deepspeed._batch import HOST, Batch
-from hoststep.deepspeed._launches import sum_over
-from hoststep.deepspeed._settings import Settings, step_scalars
+from hoststep._ir.interpreter import work_out
+from hoststep._step.binding import bind, run_once
+from hoststep._step.table import Given
+from hoststep.deepspeed._rules import inverse_adam
+from hoststep.deepspeed._settings import NUMBER_NAMES, Numbers
+from hoststep.deepspeed._updates import conformed, updates_for
 
 _SMALLEST_DIVISOR = torch.finfo(torch.float32).eps
-_DIVISORS = {
-    "beta1": "beta1 is 0, so the step erased the first moment",
-    "beta2": "beta2 is 0, so the step erased the second moment",
-    "shrink": "lr * weight_decay is 1, so the step erased the weights",
-}
 
 
 class NoInverseError(RuntimeError):
@@ -37,21 +33,28 @@ def _rehearsal(kernel: Kernel) -> Kernel:
 
 
 def roll_back(
-    name: str, decoupled: bool, settings: Settings, step: int, tensors: Sequence[Tensor]
+    name: str, decoupled: bool, corrected: bool, tensors: tuple[Tensor, ...], numbers: Numbers
 ) -> None:
+    named = dict(zip(NUMBER_NAMES, map(float, numbers), strict=True))
     half = any(getattr(moment, "dtype", None) is torch.float16 for moment in tensors[2:])
-    rule = AdamInverseRule(decoupled or not settings["weight_decay"], half)
-    scalars = step_scalars(rule, settings, step)
-    batch = Batch(rule, HOST)
-    batch.add(name, tensors, batch.add_scalars(scalars))
-    (task,), _ = batch.tasks()
-    with batch.prepared() as inverse:
-        for divisor, reason in _DIVISORS.items():
-            if divisor in task.kernel.scalars and abs(scalars[divisor]) < _SMALLEST_DIVISOR:
-                raise NoInverseError(f"{name} changed nothing: {reason}")
-        if unknown := sum_over([task._replace(kernel=_rehearsal(task.kernel))], scalars):
-            cause = "inf or NaN" + (", or underflow in the fp16 moments," if half else "")
-            raise NoInverseError(
-                f"{name} changed nothing: {cause} has erased the past of {unknown:.0f} elements"
-            )
-        inverse.run(batch.scalars)
+    variant = inverse_adam(decoupled or not named["weight_decay"], corrected, half)
+    updates = updates_for(variant, tensors)
+    given: Given = [tensors]
+    prepared = updates.prepare([variant], given, lambda _: name)
+    shrink = 1 - named["lr"] * named["weight_decay"] if decoupled else 1.0
+    for divisor, reason in (
+        (named["betas[0]"], "beta1 is 0, so the step erased the first moment"),
+        (named["betas[1]"], "beta2 is 0, so the step erased the second moment"),
+        (shrink, "lr * weight_decay is 1, so the step erased the weights"),
+    ):
+        if abs(divisor) < _SMALLEST_DIVISOR:
+            raise NoInverseError(f"{name} changed nothing: {reason}")
+    rehearsal = _rehearsal(updates.table.slots[0].row.kernel)
+    scalars = {source: work_out(source, named) for source in rehearsal.scalars}
+    (unknown,) = run_once(bind(rehearsal, conformed(variant, given[0] or ())), scalars)
+    if unknown:
+        cause = "inf or NaN" + (", or underflow in the fp16 moments," if half else "")
+        raise NoInverseError(
+            f"{name} changed nothing: {cause} has erased the past of {unknown:.0f} elements"
+        )
+    updates.run(prepared, [numbers])

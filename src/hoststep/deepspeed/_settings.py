@@ -1,14 +1,19 @@
-"""Checks DeepSpeed's hyperparameters, and turns them into a kernel's scalars."""
+"""Checks DeepSpeed's hyperparameters, and lays them out as its slots' formulas read them."""
 
 import math
-import operator
 from collections.abc import Mapping
+from operator import index
 from typing import Any
-
-from hoststep._rules import Rule
 
 Settings = Mapping[str, Any]
 """A param group, or an op's arguments under a group's names."""
+
+Numbers = tuple[float, ...]
+NUMBER_NAMES = (
+    *("state.step", "grad_factor", "lr", "betas[0]", "betas[1]", "eps", "weight_decay"),
+    *("coefficients[0]", "coefficients[1]"),
+)
+"""The first is the count before the step."""
 
 _NOT_NEGATIVE = ("eps", "weight_decay", "max_grad_norm", "min_coeff", "max_coeff")
 
@@ -19,49 +24,56 @@ def finite(name: str, value: float) -> float:
     return float(value)
 
 
-def checked(settings: Settings) -> dict[str, Any]:
-    """The settings as Python numbers, under the names that the rules read."""
+def check(settings: Settings) -> None:
     for option in ("amsgrad", "maximize"):
         if settings.get(option):
             raise RuntimeError(
                 f"DeepSpeed's optimizers have no {option}; hoststep.Adam and hoststep.AdamW do"
             )
-    hyper: dict[str, Any] = {"lr": finite("lr", settings["lr"]), "lr_decay": 0.0}
-    hyper["bias_correction"] = corrected = bool(settings.get("bias_correction"))
+    finite("lr", settings["lr"])
     for name in _NOT_NEGATIVE:
-        if name in settings:
-            hyper[name] = float(settings[name])
-            if not hyper[name] >= 0:
-                raise ValueError(f"{name} must be at least 0, not {settings[name]}")
+        if name in settings and not float(settings[name]) >= 0:
+            raise ValueError(f"{name} must be at least 0, not {settings[name]}")
     if "betas" in settings:
-        hyper["betas"] = betas = tuple(map(float, settings["betas"]))
+        betas = tuple(map(float, settings["betas"]))
         if len(betas) != 2 or not (0 <= betas[0] <= 1 and 0 <= betas[1] <= 1):
             raise ValueError(f"betas must be two numbers from 0 to 1, not {betas}")
-        if corrected and 1 in betas:
+        if settings.get("bias_correction") and 1 in betas:
             raise ValueError(f"bias correction needs betas below 1, not {betas}")
-    if hyper.get("min_coeff", 0) > hyper.get("max_coeff", 0):
+    if settings.get("min_coeff", 0) > settings.get("max_coeff", 0):
         raise ValueError("min_coeff must not exceed max_coeff")
-    return hyper
 
 
-def step_scalars(
-    rule: Rule, settings: Settings, step: int, grad_scale: float = 1.0
-) -> dict[str, float]:
-    if operator.index(step) < 1:
-        raise ValueError(f"steps count from 1, but step is {step}")
-    scalars = rule.scalars(checked(settings), int(step))
-    scalars["grad_factor"] = finite("the gradient's scale", grad_scale)
-    return scalars
+def of_group(group: Settings) -> Numbers:
+    """The numbers that follow the first two."""
+    check(group)
+    rest = (group.get(name, 0.0) for name in ("eps", "weight_decay", "min_coeff", "max_coeff"))
+    return tuple(map(float, (group["lr"], *group.get("betas", (0.0, 0.0)), *rest)))
 
 
-def adam_settings(
-    lr: float, beta1: float, beta2: float, eps: float, weight_decay: float, bias_correction: int
-) -> Settings:
-    return lion_settings(lr, beta1, beta2, weight_decay) | {
-        "eps": eps,
-        "bias_correction": bias_correction,
-    }
-
-
-def lion_settings(lr: float, beta1: float, beta2: float, weight_decay: float) -> dict[str, Any]:
-    return {"lr": lr, "betas": (beta1, beta2), "weight_decay": weight_decay}
+def of_call(
+    step: int,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    decay: float,
+    corrected: object,
+    scale: float = 1.0,
+) -> Numbers:
+    """An op's numbers. It is called for every tensor, so the usual case is one condition."""
+    usual = 0 <= beta1 < 1 and 0 <= beta2 < 1 and eps >= 0 and decay >= 0
+    if not (usual and index(step) >= 1 and math.isfinite(lr * scale)):
+        if index(step) < 1:
+            raise ValueError(f"steps count from 1, but step is {step}")
+        check(
+            {
+                "lr": lr,
+                "betas": (beta1, beta2),
+                "eps": eps,
+                "weight_decay": decay,
+                "bias_correction": corrected,
+            }
+        )
+        finite("the gradient's scale", scale)
+    return step - 1, scale, lr, beta1, beta2, eps, decay, 0.0, 0.0

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from hoststep._rules import AdagradRule
-from hoststep.deepspeed._batch import update_one
 from hoststep.deepspeed._registry import Registry, learning_rate
-from hoststep.deepspeed._settings import step_scalars
+from hoststep.deepspeed._rules import adagrad
+from hoststep.deepspeed._settings import of_call
+from hoststep.deepspeed._updates import update_one
 
 __all__ = ["adagrad_update", "create_adagrad", "destroy_adagrad"]
 
@@ -26,7 +26,7 @@ def create_adagrad(
     Each update brings its own hyperparameters.
     """
     settings = {"lr": learning_rate(alpha, lr, 1e-2), "eps": eps, "weight_decay": weight_decay}
-    _optimizers.create(optimizer_id, AdagradRule(), settings, should_log)
+    _optimizers.create(optimizer_id, settings, should_log)
     return 0
 
 
@@ -41,9 +41,9 @@ def adagrad_update(
     exp_avg_sq: Tensor,
 ) -> int:
     """Takes step number `step`, counted from 1, in place. `grads` is only read."""
-    rule = _optimizers[optimizer_id]
-    scalars = step_scalars(rule, {"lr": lr, "eps": epsilon, "weight_decay": weight_decay}, step)
-    update_one("adagrad_update", rule, (params, grads, exp_avg_sq), scalars)
+    _optimizers.require(optimizer_id)
+    numbers = of_call(step, lr, 0.0, 0.0, epsilon, weight_decay, corrected=False)
+    update_one("adagrad_update", adagrad(), (params, grads, exp_avg_sq), numbers)
     return 0
 
 

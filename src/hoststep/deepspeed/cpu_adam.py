@@ -9,11 +9,11 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from hoststep._rules import AdamRule
-from hoststep.deepspeed._batch import update_one
 from hoststep.deepspeed._registry import Registry, learning_rate, logger
 from hoststep.deepspeed._rollback import NoInverseError, roll_back
-from hoststep.deepspeed._settings import adam_settings, step_scalars
+from hoststep.deepspeed._rules import adam
+from hoststep.deepspeed._settings import of_call
+from hoststep.deepspeed._updates import update_one
 
 __all__ = [
     "adam_block_numel",
@@ -53,7 +53,7 @@ def create_adam(
         "weight_decay": weight_decay,
         "adamw_mode": bool(adamw_mode),
     }
-    _optimizers.create(optimizer_id, AdamRule(bool(adamw_mode)), settings, should_log)
+    _optimizers.create(optimizer_id, settings, should_log)
     return 0
 
 
@@ -72,10 +72,9 @@ def adam_update(
     exp_avg_sq: Tensor,
 ) -> int:
     """Takes step number `step`, counted from 1, in place. `grads` is only read."""
-    rule = _optimizers[optimizer_id]
-    settings = adam_settings(lr, beta1, beta2, epsilon, weight_decay, bias_correction)
-    tensors = params, grads, exp_avg, exp_avg_sq
-    update_one("adam_update", rule, tensors, step_scalars(rule, settings, step))
+    variant = adam(_optimizers.require(optimizer_id), bool(bias_correction))
+    numbers = of_call(step, lr, beta1, beta2, epsilon, weight_decay, bias_correction)
+    update_one("adam_update", variant, (params, grads, exp_avg, exp_avg_sq), numbers)
     return 0
 
 
@@ -95,10 +94,10 @@ def adam_update_scaled(
     grad_scale: float,
 ) -> int:
     """`adam_update` with the gradient times `grad_scale`."""
-    rule = _optimizers[optimizer_id]
-    settings = adam_settings(lr, beta1, beta2, epsilon, weight_decay, bias_correction)
+    variant = adam(_optimizers.require(optimizer_id), bool(bias_correction))
+    numbers = of_call(step, lr, beta1, beta2, epsilon, weight_decay, bias_correction, grad_scale)
     tensors = params, grads, exp_avg, exp_avg_sq
-    update_one("adam_update_scaled", rule, tensors, step_scalars(rule, settings, step, grad_scale))
+    update_one("adam_update_scaled", variant, tensors, numbers)
     return 0
 
 
@@ -119,13 +118,12 @@ def adam_update_scaled_copy(
     bf16_out: Tensor,
 ) -> int:
     """`adam_update_scaled`, which in the same pass writes the new weights to `bf16_out`."""
-    rule = _optimizers[optimizer_id]
-    settings = adam_settings(lr, beta1, beta2, epsilon, weight_decay, bias_correction)
+    variant = adam(_optimizers.require(optimizer_id), bool(bias_correction))
+    numbers = of_call(step, lr, beta1, beta2, epsilon, weight_decay, bias_correction, grad_scale)
     if getattr(bf16_out, "dtype", None) is not torch.bfloat16:
         raise TypeError("adam_update_scaled_copy: bf16_out must be a tensor of torch.bfloat16")
-    scalars = step_scalars(rule, settings, step, grad_scale)
     tensors = params, grads, exp_avg, exp_avg_sq, bf16_out
-    update_one("adam_update_scaled_copy", rule, tensors, scalars)
+    update_one("adam_update_scaled_copy", variant, tensors, numbers)
     return 0
 
 
@@ -147,10 +145,10 @@ def adam_rollback(
 
     Where there is no inverse it logs why, changes nothing and returns -1.
     """
-    decoupled = _optimizers[optimizer_id] == AdamRule(decoupled=True)
-    settings = adam_settings(lr, beta1, beta2, epsilon, weight_decay, bias_correction)
+    decoupled, tensors = _optimizers.require(optimizer_id), (params, grads, exp_avg, exp_avg_sq)
+    numbers = of_call(step, lr, beta1, beta2, epsilon, weight_decay, bias_correction)
     try:
-        roll_back("adam_rollback", decoupled, settings, step, (params, grads, exp_avg, exp_avg_sq))
+        roll_back("adam_rollback", decoupled, bool(bias_correction), tensors, numbers)
     except NoInverseError as error:
         logger.warning("%s", error)
         return -1
@@ -178,9 +176,13 @@ def destroy_adam(optimizer_id: int) -> int:
     return 0
 
 
+class _Lacking(AttributeError, NotImplementedError):
+    """An AttributeError, so that `hasattr` says no."""
+
+
 def __getattr__(name: str) -> NoReturn:
     if name.startswith("zenflow_"):
-        raise NotImplementedError(
+        raise _Lacking(
             f"hoststep has no {name}. ZenFlow's overlapped step needs DeepSpeed's own op: "
             'set "overlap_step" to false, or do not call hoststep.deepspeed.install()'
         )

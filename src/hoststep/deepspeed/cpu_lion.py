@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from hoststep._rules import LionRule
-from hoststep.deepspeed._batch import update_one
 from hoststep.deepspeed._registry import Registry, learning_rate
-from hoststep.deepspeed._settings import lion_settings, step_scalars
+from hoststep.deepspeed._rules import lion
+from hoststep.deepspeed._settings import of_call
+from hoststep.deepspeed._updates import update_one
 
 __all__ = ["create_lion", "destroy_lion", "lion_update"]
 
@@ -26,8 +26,12 @@ def create_lion(
 
     Each update brings its own hyperparameters.
     """
-    settings = lion_settings(learning_rate(alpha, lr, 1e-3), betta1, betta2, weight_decay)
-    _optimizers.create(optimizer_id, LionRule(), settings, should_log)
+    settings = {
+        "lr": learning_rate(alpha, lr, 1e-3),
+        "betas": (betta1, betta2),
+        "weight_decay": weight_decay,
+    }
+    _optimizers.create(optimizer_id, settings, should_log)
     return 0
 
 
@@ -43,9 +47,9 @@ def lion_update(
     exp_avg: Tensor,
 ) -> int:
     """Takes step number `step`, counted from 1, in place. `grads` is only read."""
-    rule = _optimizers[optimizer_id]
-    scalars = step_scalars(rule, lion_settings(lr, beta1, beta2, weight_decay), step)
-    update_one("lion_update", rule, (params, grads, exp_avg), scalars)
+    _optimizers.require(optimizer_id)
+    numbers = of_call(step, lr, beta1, beta2, 0.0, weight_decay, corrected=False)
+    update_one("lion_update", lion(), (params, grads, exp_avg), numbers)
     return 0
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from hoststep._rules import AdamRule
-from hoststep.deepspeed._batch import update_lists
-from hoststep.deepspeed._settings import adam_settings, step_scalars
+from hoststep.deepspeed._rules import adam
+from hoststep.deepspeed._settings import of_call
+from hoststep.deepspeed._updates import update_lists
 
 __all__ = ["multi_tensor_adam"]
 
@@ -31,8 +31,7 @@ def multi_tensor_adam(
     """
     if mode not in (0, 1):
         raise ValueError(f"mode must be 0 for L2 decay or 1 for AdamW, not {mode}")
-    rule = AdamRule(decoupled=bool(mode))
-    settings = adam_settings(lr, beta1, beta2, eps, weight_decay, bias_correction)
-    scalars = step_scalars(rule, settings, step)
-    update_lists("multi_tensor_adam", rule, chunk_size, noop_flag, tensor_lists, scalars)
+    variant = adam(bool(mode), bool(bias_correction))
+    numbers = of_call(step, lr, beta1, beta2, eps, weight_decay, bias_correction)
+    update_lists("multi_tensor_adam", variant, chunk_size, noop_flag, tensor_lists, numbers)
     return 0

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from hoststep._rules import LionRule
-from hoststep.deepspeed._batch import update_lists
-from hoststep.deepspeed._settings import lion_settings, step_scalars
+from hoststep.deepspeed._rules import lion
+from hoststep.deepspeed._settings import of_call
+from hoststep.deepspeed._updates import update_lists
 
 __all__ = ["multi_tensor_lion"]
 
@@ -25,7 +25,6 @@ def multi_tensor_lion(
 
     No `chunk_size` changes the result. `noop_flag` must be zero.
     """
-    rule = LionRule()
-    scalars = step_scalars(rule, lion_settings(lr, beta1, beta2, weight_decay), step)
-    update_lists("multi_tensor_lion", rule, chunk_size, noop_flag, tensor_lists, scalars)
+    numbers = of_call(step, lr, beta1, beta2, 0.0, weight_decay, corrected=False)
+    update_lists("multi_tensor_lion", lion(), chunk_size, noop_flag, tensor_lists, numbers)
     return 0

@@ -46,7 +46,8 @@ def without_gil(address: int, target: Target) -> Callable[[bytes, int, int], int
     _call(code, "void", "PyEval_RestoreThread", f"ptr {thread}")
     result = _call(code, "ptr", "PyLong_FromLongLong", f"i64 {status}")
 
-    source = code.text(f"ret ptr {result}")
+    code.ending = f"ret ptr {result}"
+    source = code.text()
     definition = _MethodDef(b"hoststep", jit.load(source, target)["builtin"], _METH_FASTCALL)
     _definitions.append(definition)
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)

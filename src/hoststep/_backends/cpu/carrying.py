@@ -5,9 +5,6 @@ needs in a scratch area, which stays in the cache. The results are the same bits
 """
 
 import copy
-import mmap
-import threading
-from ctypes import addressof, c_char
 from functools import cache
 
 import torch
@@ -19,15 +16,6 @@ MOST_CHUNKS = 512
 
 CARRY = "carry"
 _DTYPES = {F32: torch.float32, F64: torch.float64}
-_per_thread = threading.local()
-
-
-def scratch_address(chunk: int) -> int:
-    """Room for MOST_CHUNKS chunks of doubles. Only the pages that are used take memory."""
-    if not hasattr(_per_thread, "address"):
-        _per_thread.memory = mmap.mmap(-1, MOST_CHUNKS * chunk * 8, access=mmap.ACCESS_COPY)
-        _per_thread.address = addressof(c_char.from_buffer(_per_thread.memory))
-    return int(_per_thread.address)
 
 
 def _with_stores(kernel: Kernel, stores: dict[Buffer, Value]) -> Kernel:

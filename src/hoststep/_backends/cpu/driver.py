@@ -1,200 +1,196 @@
-"""The native entry point: deals a table's chunks out to threads, phase by phase.
+"""The native entry point: works out rows' scalars, and deals their chunks out to threads.
 
 Each thread starts on its own share, so that it meets the same memory at every step, then helps
 the others. A chunk's sums go to a fixed place, so no result depends on who ran it.
 """
 
 import ctypes
-from collections.abc import Callable
-from enum import IntEnum, auto
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import auto
 from functools import cache
 
-from hoststep._backends.cpu import jit, strided
+from hoststep._backends.cpu import carrying, jit, strided
 from hoststep._backends.cpu.float_mode import ieee_mode
 from hoststep._backends.cpu.targets import Target
-from hoststep._backends.llvm_text import Function, module
+from hoststep._backends.llvm_text import Fields, Function, module
+from hoststep._ir import BLOCK
 
-CHUNK = 8192
+CHUNK = strided.AREA_ELEMENTS
 """Elements in a unit of work. Sums depend on it in their last bits."""
 
+_WORTH_THREADS = 2 * CHUNK
+"""Below this many elements, waking a thread costs more than it saves."""
+_WORTH_AWAKE_THREADS = CHUNK // 2
+_CACHED_ELEMENTS = 1 << 16
+"""Small tensors take their two passes in runs of this many elements a thread, to stay in cache."""
 CURSOR_WORDS = 16  # Threads' cursors are two cache lines apart.
 
 
-class _Words(IntEnum):
-    """The fields of a record of 64-bit words."""
+class Work:
+    """What a launch does, as bits, in this order. Plain ints, since a Flag is slow to combine."""
 
-    @staticmethod
-    def _generate_next_value_(name: str, start: int, count: int, last_values: list[int]) -> int:
-        return count
+    SCALARS = 1
+    SUMS = 2
+    STORES = 4
+    CELLS = 8
+    PASSES = SUMS | STORES
+    STEP = SCALARS | PASSES | CELLS
+    IN_A_ROW = 16
+    """A hint that launches follow each other closely, so that the threads are awake."""
+    KEEP_SUMS = 32
+    """A device sends its sums back to the rows even though it has used them itself."""
 
 
-class Job(_Words):
-    ROWS = auto()
-    PHASES = auto()
-    PHASE_COUNT = auto()
-    CURRENT_PHASE = auto()
+class Shop(Fields):
     THREADS = auto()
     FORK = auto()
     FORK_HELPER = auto()
-    CURSORS = auto()
-    PARTIAL_SUMS = auto()
-    SUMS_PER_CHUNK = auto()
     SCRATCH = auto()
     SCRATCH_PER_THREAD = auto()
     CARRY = auto()
+    CURSORS = auto()
 
 
-class RowField(_Words):
-    """After the last row comes one that holds only FIRST_CHUNK."""
-
+class RowField(Fields):
     SUMS_PASS = auto()
     STORES_PASS = auto()
+    START = auto()
+    STOP = auto()
     FIRST_CHUNK = auto()
-    ELEMENTS = auto()
+    """In the current phase."""
     ADDRESSES = auto()
     SCALARS = auto()
-    SUMS = auto()
-    SUM_COUNT = auto()
     STRIDES = auto()
     ORDINAL = auto()
     FIRST_INDEX = auto()
+    FORMULAS = auto()
+    OPTIONS = auto()
+    OWN = auto()
+    CELLS = auto()
+    CELL_COUNT = auto()
+    NEW_CELLS = auto()
+    SUMS = auto()
+    SUM_COUNT = auto()
+    PARTIAL_SUMS = auto()
 
 
-class Phase(_Words):
-    FIRST_ROW = auto()
-    END_ROW = auto()
+class _Phase(Fields):
+    """One pass over a run of rows."""
+
+    SHOP = auto()
+    ROWS = auto()
+    ROW_COUNT = auto()
+    CHUNKS = auto()
+    CHUNK_LENGTH = auto()
     PASS = auto()
     """RowField.SUMS_PASS or STORES_PASS."""
-    PARALLEL = auto()
+    THREADS = auto()
 
 
-def _function(name: str, parameters: str) -> Function:
-    return Function(f"define void @{name}({parameters}) {jit.ATTRIBUTES}")
+def _function(name: str, parameters: str, result: str = "internal void") -> Function:
+    return Function(f"define {result} @{name}({parameters}) {jit.ATTRIBUTES}")
 
 
-def _row(code: Function, index: str) -> str:
-    return code.element(f"[{len(RowField)} x i64]", _word(code, "%job", Job.ROWS, "ptr"), index)
+def _length(code: Function, row: str) -> str:
+    stop, start = code.read("i64", row, RowField.STOP), code.read("i64", row, RowField.START)
+    return code.integer("sub", stop, start)
 
 
-def _word(code: Function, record: str, field: _Words, type: str = "i64") -> str:
-    return code.read(type, record, field.value)
+def _pieces(code: Function, whole: str, piece: str | int) -> str:
+    return code.integer("udiv", code.integer("add", whole, code.integer("sub", piece, 1)), piece)
 
 
-def _chunk_range(code: Function, phase: str) -> tuple[str, str]:
-    first, end = (
-        _word(code, _row(code, _word(code, phase, field)), RowField.FIRST_CHUNK)
-        for field in (Phase.FIRST_ROW, Phase.END_ROW)
+def _find_row(code: Function, chunk: str, current: str) -> str:
+    """The last row that starts at or before `chunk`. `current` is not beyond it, and moves to it.
+
+    It gallops, since the row is usually the same one or the next.
+    """
+    rows, count = (
+        code.read("ptr", "%phase", _Phase.ROWS),
+        code.read("i64", "%phase", _Phase.ROW_COUNT),
     )
-    return first, end
-
-
-def _partial_sums(code: Function, chunk: str) -> str:
-    offset = code.integer("mul", chunk, _word(code, "%job", Job.SUMS_PER_CHUNK))
-    return code.element("double", _word(code, "%job", Job.PARTIAL_SUMS, "ptr"), offset)
-
-
-def _find_row(code: Function, phase: str, chunk: str) -> str:
-    """The last row that starts at or before `chunk`, by bisection."""
-    low = code.variable("i64", _word(code, phase, Phase.FIRST_ROW))
-    high = code.variable("i64", _word(code, phase, Phase.END_ROW))
+    leap = code.variable("i64", 1)
     with code.forever() as found:
-        first, end = code.read("i64", low), code.read("i64", high)
-        middle = code.integer("lshr", code.integer("add", first, end), 1)
-        code.leave_unless(code.integer("icmp sgt", middle, first), found)
-        reached = code.integer(
-            "icmp sle", _word(code, _row(code, middle), RowField.FIRST_CHUNK), chunk
+        here, distance = code.read("i64", current), code.read("i64", leap)
+        there = code.smaller(code.integer("add", here, distance), code.integer("sub", count, 1))
+        first = code.read("i64", code.read("ptr", rows, there), RowField.FIRST_CHUNK)
+        reached = code.both(
+            code.integer("icmp sle", first, chunk), code.integer("icmp sgt", there, here)
         )
-        code.write("i64", middle, code.let(f"select i1 {reached}, ptr {low}, ptr {high}"))
-    return _row(code, code.read("i64", low))
+        code.leave_unless(code.either(reached, code.integer("icmp sgt", distance, 1)), found)
+        code.write("i64", code.choose(reached, there, here), current)
+        code.write("i64", code.choose(reached, code.integer("shl", distance, 1), 1), leap)
+    return code.read("ptr", rows, code.read("i64", current))
 
 
-def _run_chunk() -> Function:
-    code = _function("run_chunk", "ptr %job, ptr %phase, i64 %chunk, ptr %scratch")
-    row = _find_row(code, "%phase", "%chunk")
-    in_row = code.integer("sub", "%chunk", _word(code, row, RowField.FIRST_CHUNK))
-    start = code.integer("mul", in_row, CHUNK)
-    stop = code.smaller(code.integer("add", start, CHUNK), _word(code, row, RowField.ELEMENTS))
-    which = _word(code, "%phase", Phase.PASS)
-    storing = code.integer("icmp eq", which, RowField.STORES_PASS.value)
-    totals, partial = _word(code, row, RowField.SUMS, "ptr"), _partial_sums(code, "%chunk")
-    sums = code.let(f"select i1 {storing}, ptr {totals}, ptr {partial}")
-    addresses = _word(code, row, RowField.ADDRESSES, "ptr")
-    strides = _word(code, row, RowField.STRIDES, "ptr")
+def _run_chunk(code: Function, row: str, chunk: str, scratch: str) -> None:
+    def word(field: RowField, type: str = "ptr") -> str:
+        return code.read(type, row, field)
+
+    in_row = code.integer("sub", chunk, word(RowField.FIRST_CHUNK, "i64"))
+    length = code.read("i64", "%phase", _Phase.CHUNK_LENGTH)
+    start = code.integer("add", word(RowField.START, "i64"), code.integer("mul", in_row, length))
+    stop = code.smaller(code.integer("add", start, length), word(RowField.STOP, "i64"))
+    which = code.read("i64", "%phase", _Phase.PASS)
+    storing = code.integer("icmp eq", which, RowField.STORES_PASS)
+    offset = code.integer("mul", in_row, word(RowField.SUM_COUNT, "i64"))
+    partial = code.element("double", word(RowField.PARTIAL_SUMS), offset)
+    sums = code.choose(storing, word(RowField.SUMS), partial, "ptr")
+    addresses, strides = word(RowField.ADDRESSES), word(RowField.STRIDES)
     staging = code.let(f"icmp ne ptr {strides}, null")
-    transfer = f"(ptr {strides}, ptr {addresses}, ptr %scratch, i64 {start}, i64 {stop})"
+    transfer = f"(ptr {strides}, ptr {addresses}, ptr {scratch}, i64 {start}, i64 {stop})"
     with code.when(staging):
-        code.do(f"call void @gather{transfer}")
-    arrays = code.let(f"select i1 {staging}, ptr %scratch, ptr {addresses}")
+        code.do(f"call void {code.read('ptr', strides, strided.Head.GATHER)}{transfer}")
+    arrays = code.choose(staging, scratch, addresses, "ptr")
     ordinal, first_index = (
-        code.let(f"trunc i64 {_word(code, row, field)} to i32")
+        code.let(f"trunc i64 {word(field, 'i64')} to i32")
         for field in (RowField.ORDINAL, RowField.FIRST_INDEX)
     )
-    scalars = _word(code, row, RowField.SCALARS, "ptr")
-    in_phase = code.integer("sub", "%chunk", _chunk_range(code, "%phase")[0])
-    carry = code.element(f"[{CHUNK} x double]", _word(code, "%job", Job.CARRY, "ptr"), in_phase)
+    carries = code.read("ptr", code.read("ptr", "%phase", _Phase.SHOP), Shop.CARRY)
+    carry = code.element(f"[{CHUNK} x double]", carries, chunk)
     code.do(
         f"call void {code.read('ptr', row, which)}(ptr {arrays}, i64 {start}, i64 {stop}, "
-        f"ptr {scalars}, ptr {sums}, i32 {ordinal}, i32 {first_index}, ptr {carry})"
+        f"ptr {word(RowField.SCALARS)}, ptr {sums}, i32 {ordinal}, i32 {first_index}, ptr {carry})"
     )
-    with code.when(code.let(f"and i1 {staging}, {storing}")):
-        code.do(f"call void @scatter{transfer}")
-    return code
+    with code.when(code.both(staging, storing)):
+        code.do(f"call void {code.read('ptr', strides, strided.Head.SCATTER)}{transfer}")
 
 
 def _cursor(code: Function, thread: str) -> str:
-    return code.element(f"[{CURSOR_WORDS} x i64]", _word(code, "%job", Job.CURSORS, "ptr"), thread)
+    cursors = code.read("ptr", code.read("ptr", "%phase", _Phase.SHOP), Shop.CURSORS)
+    return code.element(f"[{CURSOR_WORDS} x i64]", cursors, thread)
 
 
 def _work(target: Target) -> Function:
     """One thread's part of a phase. It finishes the phase even if no other thread turns up."""
-    code = _function("work", "ptr %job, i64 %thread")
-    phase, threads = _word(code, "%job", Job.CURRENT_PHASE, "ptr"), _word(code, "%job", Job.THREADS)
-    first, end = _chunk_range(code, phase)
-    chunks = code.integer("sub", end, first)
-    offset = code.integer("mul", "%thread", _word(code, "%job", Job.SCRATCH_PER_THREAD))
-    scratch = code.element("i8", _word(code, "%job", Job.SCRATCH, "ptr"), offset)
+    code = _function("work", "ptr %phase, i64 %thread")
+    shop = code.read("ptr", "%phase", _Phase.SHOP)
+    threads, chunks = (code.read("i64", "%phase", f) for f in (_Phase.THREADS, _Phase.CHUNKS))
+    offset = code.integer("mul", "%thread", code.read("i64", shop, Shop.SCRATCH_PER_THREAD))
+    scratch = code.element("i8", code.read("ptr", shop, Shop.SCRATCH), offset)
     with ieee_mode(code, target), code.loop(0, threads) as turn:
         owner = code.integer("urem", code.integer("add", "%thread", turn), threads)
         low, high = (
-            code.integer(
-                "add", first, code.integer("udiv", code.integer("mul", chunks, n), threads)
-            )
+            code.integer("udiv", code.integer("mul", chunks, n), threads)
             for n in (owner, code.integer("add", owner, 1))
         )
+        current = code.variable("i64", 0)
         with code.forever() as exhausted:
             taken = code.let(f"atomicrmw add ptr {_cursor(code, owner)}, i64 1 monotonic")
             chunk = code.integer("add", low, taken)
             code.leave_unless(code.integer("icmp slt", chunk, high), exhausted)
-            code.do(f"call void @run_chunk(ptr %job, ptr {phase}, i64 {chunk}, ptr {scratch})")
-    return code
-
-
-def _add_up(target: Target) -> Function:
-    """Adds each row's partial sums, in chunk order."""
-    code = _function("add_up", "ptr %job, ptr %phase")
-    first, end = _word(code, "%phase", Phase.FIRST_ROW), _word(code, "%phase", Phase.END_ROW)
-    with ieee_mode(code, target), code.loop(first, end) as index:
-        row, following = _row(code, index), _row(code, code.integer("add", index, 1))
-        chunks = [_word(code, record, RowField.FIRST_CHUNK) for record in (row, following)]
-        with code.loop(0, _word(code, row, RowField.SUM_COUNT)) as slot:
-            total = code.variable("double", "0.0")
-            with code.loop(*chunks) as chunk:
-                term = code.read("double", _partial_sums(code, chunk), slot)
-                code.write(
-                    "double", code.let(f"fadd double {code.read('double', total)}, {term}"), total
-                )
-            code.write(
-                "double", code.read("double", total), _word(code, row, RowField.SUMS, "ptr"), slot
-            )
+            _run_chunk(code, _find_row(code, chunk, current), chunk, scratch)
     return code
 
 
 def _fork_gomp(code: Function, fork: str, helper: str, threads: str) -> Function:
     """GOMP_parallel, with omp_get_thread_num as the helper."""
-    code.do(f"call void {fork}(ptr @team_member, ptr %job, i32 {threads}, i32 0)")
-    member = _function("team_member", "ptr %job")
-    number = member.let(f"call i32 {_word(member, '%job', Job.FORK_HELPER, 'ptr')}()")
-    member.do(f"call void @work(ptr %job, i64 {member.let(f'zext i32 {number} to i64')})")
+    code.do(f"call void {fork}(ptr @team_member, ptr %phase, i32 {threads}, i32 0)")
+    member = _function("team_member", "ptr %phase")
+    shop = member.read("ptr", "%phase", _Phase.SHOP)
+    number = member.let(f"call i32 {member.read('ptr', shop, Shop.FORK_HELPER)}()")
+    member.do(f"call void @work(ptr %phase, i64 {member.let(f'zext i32 {number} to i64')})")
     return member
 
 
@@ -207,40 +203,178 @@ def _fork_kmp(code: Function, fork: str, helper: str, threads: str) -> Function:
     }
     caller = code.let(f"call i32 {code.read('ptr', helper)}(ptr @site)")
     code.do(f"call void {code.read('ptr', helper, 1)}(ptr @site, i32 {caller}, i32 {threads})")
-    code.do(f"call void (ptr, i32, ptr, ...) {fork}(ptr @site, i32 1, ptr @team_member, ptr %job)")
-    member = _function("team_member", "ptr %global_number, ptr %number, ptr %job")
+    arguments = "ptr @site, i32 1, ptr @team_member, ptr %phase"
+    code.do(f"call void (ptr, i32, ptr, ...) {fork}({arguments})")
+    member = _function("team_member", "ptr %global_number, ptr %number, ptr %phase")
     number = member.let(f"zext i32 {member.read('i32', '%number')} to i64")
-    member.do(f"call void @work(ptr %job, i64 {number})")
+    member.do(f"call void @work(ptr %phase, i64 {number})")
     return member
 
 
 _FORKS = {"gomp": _fork_gomp, "kmp": _fork_kmp}
 
 
+def _run_phase(route: str) -> list[Function]:
+    code = _function("run_phase", "ptr %phase, i64 %pass")
+    code.write("i64", "%pass", "%phase", _Phase.PASS)
+    shop, threads = (
+        code.read("ptr", "%phase", _Phase.SHOP),
+        code.read("i64", "%phase", _Phase.THREADS),
+    )
+    with code.loop(0, threads) as thread:
+        code.write("i64", 0, _cursor(code, thread))
+    with code.when(code.integer("icmp sgt", threads, 1)):
+        fork, helper = (code.read("ptr", shop, field) for field in (Shop.FORK, Shop.FORK_HELPER))
+        member = _FORKS[route](code, fork, helper, code.let(f"trunc i64 {threads} to i32"))
+    with code.when(code.integer("icmp sle", threads, 1)):
+        code.do("call void @work(ptr %phase, i64 0)")
+    return [code, member]
+
+
+@contextmanager
+def _each_row(code: Function, first: str | int, end: str) -> Iterator[tuple[str, str]]:
+    with code.loop(first, end) as index:
+        yield index, code.read("ptr", "%rows", index)
+
+
+def _wanted(code: Function, work: int) -> str:
+    return code.integer("icmp ne", code.integer("and", "%work", work), 0)
+
+
+def _has(code: Function, row: str, field: RowField) -> str:
+    return code.integer("icmp ne", code.read("i64", row, field), 0)
+
+
+def _work_out_scalars(code: Function, faulty: str) -> None:
+    factors = code.variable("[2 x double]")
+    for place, factor in enumerate(("%grad_factor", "%clip_factor")):
+        code.write("double", factor, factors, place)
+    with (
+        _each_row(code, 0, "%count") as (index, row),
+        code.when(_has(code, row, RowField.FORMULAS)),
+    ):
+        formulas, options, own, cells, results = (
+            code.read("ptr", row, RowField[name])
+            for name in ("FORMULAS", "OPTIONS", "OWN", "CELLS", "SCALARS")
+        )
+        arguments = ", ".join(f"ptr {x}" for x in (options, own, cells, factors, results))
+        fault = code.let(f"call double {formulas}({arguments})")
+        is_first = code.integer("icmp eq", code.read("i64", faulty), 0)
+        with code.when(code.both(code.let(f"fcmp une double {fault}, 0.0"), is_first)):
+            code.write("i64", code.integer("add", index, 1), faulty)
+
+
+def _write_cells(code: Function) -> None:
+    with (
+        _each_row(code, 0, "%count") as (_, row),
+        code.loop(0, code.read("i64", row, RowField.CELL_COUNT)) as cell,
+    ):
+        new = code.read("double", code.read("ptr", row, RowField.NEW_CELLS), cell)
+        address = code.read("ptr", code.read("ptr", row, RowField.CELLS), cell)
+        code.do(f"store float {code.let(f'fptrunc double {new} to float')}, ptr {address}, align 1")
+
+
+def _add_up(code: Function, row: str) -> None:
+    """Adds the row's partial sums, in chunk order."""
+    count = code.read("i64", row, RowField.SUM_COUNT)
+    terms = code.integer("mul", count, _pieces(code, _length(code, row), CHUNK))
+    with code.loop(0, count) as which:
+        total = code.variable("double", "0.0")
+        with code.loop(which, terms, count) as place:
+            term = code.read("double", code.read("ptr", row, RowField.PARTIAL_SUMS), place)
+            code.write(
+                "double", code.let(f"fadd double {code.read('double', total)}, {term}"), total
+            )
+        code.write(
+            "double", code.read("double", total), code.read("ptr", row, RowField.SUMS), which
+        )
+
+
+def _take_run(code: Function, first: str, threads: str) -> tuple[str, str, str, str]:
+    """The rows from `first` that go through their passes together.
+
+    Gives their end, their elements, and whether they have sums and stores.
+    """
+    leader = code.read("ptr", "%rows", first)
+    sums, stores = (_has(code, leader, f) for f in (RowField.SUMS_PASS, RowField.STORES_PASS))
+    end, elements, chunks = (code.variable("i64", start) for start in (first, 0, 0))
+    with code.forever() as done:
+        index = code.read("i64", end)
+        code.leave_unless(code.integer("icmp slt", index, "%count"), done)
+        row = code.read("ptr", "%rows", index)
+        length = _length(code, row)
+        with_it = code.integer("add", code.read("i64", elements), length)
+        code.increase(chunks, _pieces(code, length, CHUNK))
+        fits = code.both(
+            code.integer("icmp sle", with_it, code.integer("mul", threads, _CACHED_ELEMENTS)),
+            code.integer("icmp sle", code.read("i64", chunks), carrying.MOST_CHUNKS),
+        )
+        alike = code.both(
+            code.let(f"icmp eq i1 {sums}, {_has(code, row, RowField.SUMS_PASS)}"),
+            code.let(f"icmp eq i1 {stores}, {_has(code, row, RowField.STORES_PASS)}"),
+        )
+        joins = code.both(alike, code.choose(code.both(sums, stores), fits, "true", "i1"))
+        code.leave_unless(code.either(joins, code.integer("icmp eq", index, first)), done)
+        code.write("i64", with_it, elements)
+        code.increase(end)
+    return code.read("i64", end), code.read("i64", elements), sums, stores
+
+
+def _run_passes(code: Function, phase: str, all_threads: str) -> None:
+    start = code.variable("i64", 0)
+    with code.forever() as done:
+        first = code.read("i64", start)
+        code.leave_unless(code.integer("icmp slt", first, "%count"), done)
+        end, elements, sums, stores = _take_run(code, first, all_threads)
+        least = code.choose(_wanted(code, Work.IN_A_ROW), _WORTH_AWAKE_THREADS, _WORTH_THREADS)
+        threads = code.choose(code.integer("icmp sge", elements, least), all_threads, 1)
+        # With no sum to keep the same, a short run is cut finer, so that every thread has a part.
+        blocks = _pieces(
+            code, code.integer("add", elements, 1), code.integer("mul", threads, BLOCK)
+        )
+        length = code.choose(sums, CHUNK, code.smaller(code.integer("mul", blocks, BLOCK), CHUNK))
+        chunks = code.variable("i64", 0)
+        with _each_row(code, first, end) as (_, row):
+            before = code.increase(chunks, _pieces(code, _length(code, row), length))
+            code.write("i64", before, row, RowField.FIRST_CHUNK)
+        code.write("ptr", code.element("ptr", "%rows", first), phase, _Phase.ROWS)
+        code.write("i64", code.integer("sub", end, first), phase, _Phase.ROW_COUNT)
+        code.write("i64", code.read("i64", chunks), phase, _Phase.CHUNKS)
+        code.write("i64", length, phase, _Phase.CHUNK_LENGTH)
+        code.write("i64", threads, phase, _Phase.THREADS)
+        with code.when(code.both(sums, _wanted(code, Work.SUMS))):
+            code.do(f"call void @run_phase(ptr {phase}, i64 {RowField.SUMS_PASS})")
+            with _each_row(code, first, end) as (_, row):
+                _add_up(code, row)
+        with code.when(code.both(stores, _wanted(code, Work.STORES))):
+            code.do(f"call void @run_phase(ptr {phase}, i64 {RowField.STORES_PASS})")
+        code.write("i64", end, start)
+
+
 def source(target: Target, route: str) -> str:
-    """LLVM IR whose @launch runs a job, forking by the OpenMP interface `route`."""
-    code = _function("launch", "ptr %job")
-    threads = _word(code, "%job", Job.THREADS)
-    with code.loop(0, _word(code, "%job", Job.PHASE_COUNT)) as index:
-        phase = code.element(f"[{len(Phase)} x i64]", _word(code, "%job", Job.PHASES, "ptr"), index)
-        code.write("ptr", phase, "%job", Job.CURRENT_PHASE.value)
-        with code.loop(0, threads) as thread:
-            code.write("i64", 0, _cursor(code, thread))
-        wanted = code.integer("mul", threads, _word(code, phase, Phase.PARALLEL))
-        with code.when(code.integer("icmp sgt", wanted, 1)):
-            fork, helper = (_word(code, "%job", f, "ptr") for f in (Job.FORK, Job.FORK_HELPER))
-            member = _FORKS[route](code, fork, helper, code.let(f"trunc i64 {threads} to i32"))
-        with code.when(code.integer("icmp sle", wanted, 1)):
-            code.do("call void @work(ptr %job, i64 0)")
-        which = _word(code, phase, Phase.PASS)
-        with code.when(code.integer("icmp eq", which, RowField.SUMS_PASS.value)):
-            code.do(f"call void @add_up(ptr %job, ptr {phase})")
-    transfers = [strided.transfer_function(gather, CHUNK) for gather in (True, False)]
-    return module(code, member, _work(target), _run_chunk(), _add_up(target), *transfers)
+    """LLVM IR with @launch, which forks by the OpenMP interface `route`."""
+    parameters = (
+        "ptr %shop, ptr %rows, i64 %count, i64 %work, double %grad_factor, double %clip_factor"
+    )
+    code = _function("launch", parameters, "i64")
+    threads = code.read("i64", "%shop", Shop.THREADS)
+    phase, faulty = code.variable(f"[{len(_Phase)} x i64]"), code.variable("i64", 0)
+    code.write("ptr", "%shop", phase, _Phase.SHOP)
+    with ieee_mode(code, target):
+        with code.when(_wanted(code, Work.SCALARS)):
+            _work_out_scalars(code, faulty)
+        with code.when(code.integer("icmp eq", code.read("i64", faulty), 0)):
+            with code.when(_wanted(code, Work.PASSES)):
+                _run_passes(code, phase, threads)
+            with code.when(_wanted(code, Work.CELLS)):
+                _write_cells(code)
+    code.ending = f"ret i64 {code.read('i64', faulty)}"
+    return module(code, *_run_phase(route), _work(target))
 
 
 @cache
-def entry_point(target: Target, route: str) -> Callable[[int], None]:
-    """Takes a job's address. ctypes releases the GIL for the call."""
-    address = jit.load(source(target, route), target)["launch"]
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+def entry_point(target: Target, route: str) -> Callable[[int, int, int, int, float, float], int]:
+    """ctypes releases the GIL for the call."""
+    word, double = ctypes.c_void_p, ctypes.c_double
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, word, word, word, word, double, double)
+    return signature(jit.load(source(target, route), target)["launch"])

@@ -1,7 +1,10 @@
 """Compiles LLVM IR for a target: into this process, or into assembly or an object file."""
 
+import ctypes
 import os
 import threading
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -37,11 +40,23 @@ def _optimise(source: str, target: Target, **machine_options: Any) -> tuple[Any,
     return module, machine
 
 
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def link(library: ctypes.CDLL, names: Iterable[str]) -> None:
+    """Lets code that is loaded later call these functions."""
+    for name in names:
+        llvm.add_symbol(name, address_of(getattr(library, name)))
+
+
+@cache
 def load(source: str, target: Target) -> dict[str, int]:
     """The address of each exported function. They stay valid until the process ends."""
     with _lock:
         module, machine = _optimise(source, target, jit=True)
-        names = [function.name for function in module.functions if not function.is_declaration]
+        defined = [function for function in module.functions if not function.is_declaration]
+        names = [f.name for f in defined if f.linkage is llvm.Linkage.external]
         engine = llvm.create_mcjit_compiler(module, machine)
         engine.finalize_object()
         _engines.append(engine)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from hoststep._backends.cpu.jit import address_of
+
 _BUNDLED = {"darwin": "libomp.dylib", "win32": "libiomp5md.dll"}
 
 
@@ -21,7 +23,7 @@ class Runtime:
 
 
 def _address(library: ctypes.CDLL, symbol: str) -> int:
-    return ctypes.cast(getattr(library, symbol), ctypes.c_void_p).value or 0
+    return address_of(getattr(library, symbol))
 
 
 def gomp_runtime(library: ctypes.CDLL) -> Runtime:

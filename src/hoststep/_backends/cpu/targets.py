@@ -1,5 +1,6 @@
 """The instruction sets that kernels are built for, and the choice among them."""
 
+import os
 from dataclasses import dataclass
 from functools import cache
 
@@ -56,6 +57,11 @@ def host_features() -> frozenset[str]:
 def available_targets() -> tuple[Target, ...]:
     targets = targets_for(llvm.get_process_triple())
     return tuple(target for target in targets if target.requires <= host_features())
+
+
+def requested_target() -> str:
+    """HOSTSTEP_TARGET, or "" to choose. A row keeps the target that it was made for."""
+    return os.environ.get("HOSTSTEP_TARGET", "")
 
 
 def choose_target(name: str = "") -> Target:

@@ -48,17 +48,14 @@ class Returning(Function):
 
     def __init__(self, name: str, parameters: str) -> None:
         super().__init__(f"define i64 @{name}({parameters}) {jit.ATTRIBUTES}")
+        self.ending = "unreachable"
 
     def give(self, result: str | int) -> None:
         self.do(f"ret i64 {result}")
         self.place(self.label())
 
     def give_if(self, condition: str, result: int) -> None:
-        with self.when(condition):
-            self.give(result)
-
-    def text(self, ending: str = "unreachable") -> str:
-        return super().text(ending)
+        self.give_back(condition, f"i64 {result}")
 
 
 def _futex(code: Function, target: Target, operation: int, value: str | int, timeout: str) -> None:

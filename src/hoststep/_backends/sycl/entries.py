@@ -147,8 +147,8 @@ class _Chunk:
         """
         code = self._code
         in_row = code.integer("sub", code.group, code.field(self.row, Field.FIRST_CHUNK))
-        start = code.integer("mul", in_row, CHUNK)
-        stop = code.smaller(code.integer("add", start, CHUNK), code.field(self.row, Field.ELEMENTS))
+        start = code.offset(code.field(self.row, Field.START), in_row, CHUNK)
+        stop = code.smaller(code.integer("add", start, CHUNK), code.field(self.row, Field.STOP))
         with code.loop(start, stop, BLOCK) as block_start:
             own = code.integer("add", block_start, code.item)
             index = code.smaller(own, code.integer("sub", stop, 1))

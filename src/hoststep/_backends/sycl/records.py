@@ -1,9 +1,10 @@
 """What the host and the kernels agree on: the table's layout, in 64-bit words."""
 
-from enum import IntEnum
+from enum import auto
 from functools import cache
 
-from hoststep._ir import BLOCK, Kernel, Type, reachable
+from hoststep._backends.llvm_text import Fields
+from hoststep._ir import BLOCK, Kernel, Type, Value, reachable
 
 GROUP = BLOCK
 """Work-items in a group: one for each element of a block, so a block_max is a group's reduction."""
@@ -12,28 +13,29 @@ CHUNK = 32 * BLOCK
 """Elements that one group visits. Sums depend on it in their last bits."""
 
 
-class Field(IntEnum):
+class Field(Fields):
     """A row's record. The rows of a kernel are neighbours, and number their chunks from zero."""
 
-    FIRST_CHUNK = 0
-    END_CHUNK = 1
-    ELEMENTS = 2
-    ORDINAL = 3
-    FIRST_INDEX = 4
-    ADDRESSES = 5
+    FIRST_CHUNK = auto()
+    END_CHUNK = auto()
+    START = auto()
+    STOP = auto()
+    ORDINAL = auto()
+    FIRST_INDEX = auto()
+    ADDRESSES = auto()
     """Where in the table the buffers' addresses start."""
-    SCALARS = 6
+    SCALARS = auto()
     """Where in the table the `scalar_slots` start."""
-    SUMS = 7
+    SUMS = auto()
     """Where in the array of sums the row's start."""
-    DIMENSIONS = 8
+    DIMENSIONS = auto()
     """Zero if every buffer is a plain array."""
-    STRIDES = 9
+    STRIDES = auto()
     """Where in the table the dimensions start, fastest first: a size, then each buffer's stride."""
 
 
 @cache
-def scalar_slots(kernel: Kernel) -> tuple[tuple[str, Type], ...]:
+def scalar_slots(kernel: Kernel) -> tuple[tuple[str | Value, Type], ...]:
     """A word each, already in the type that is used, so that a device needs no float64 for them."""
     used = reachable([*kernel.sums, *kernel.stores.values()], "scalar")
     return tuple(dict.fromkeys((value.attr, value.type) for value in used))

@@ -7,9 +7,10 @@ from operator import xor
 import torch
 from torch import Tensor
 
-from hoststep._backends import Passes, Row, make_table
+from hoststep._backends import Work, launch
 from hoststep._cli.bench.workload import gradients
 from hoststep._ir import F32, I32, Buffer, Kernel, Value, scalar, tensor_sum
+from hoststep._step.binding import bind
 
 
 def _bits(buffer: Buffer) -> Value:
@@ -52,13 +53,10 @@ class _Loop:
 
     def __init__(self, kernel: Kernel, tensors: Sequence[Sequence[Tensor]]) -> None:
         self._tensors = tensors  # The table holds only their addresses.
-        self._scalars = [[0.0] * len(kernel.scalars)]
-        rows = [Row(kernel, row[0].numel(), None, 0, 0, 0) for row in tensors]
-        self._table = make_table(rows, torch.device("cpu"))
-        self._table.bind([tensor.data_ptr() for row in tensors for tensor in row])
+        self._rows = [bind(kernel, row) for row in tensors]
 
     def run(self) -> None:
-        self._table.run(self._scalars, Passes.BOTH)
+        launch(self._rows, Work.PASSES)
 
 
 class BytesOnly:

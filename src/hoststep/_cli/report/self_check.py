@@ -4,75 +4,90 @@ import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import cycle
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import hoststep
 from hoststep._cli.terminal import describe
-from hoststep._formats import FLOAT_DTYPES, ROUNDINGS, moment_format, weight_format
+from hoststep._formats import FLOAT_DTYPES, ROUNDINGS, weight_format
 from hoststep._ir import Buffer, Kernel
-from hoststep._ir.interpreter import interpret
-from hoststep._kernels import Update, noise_scalars, square_sum_kernel, update_kernel
-from hoststep._launch import Launch, Task
-from hoststep._rules import AdagradRule, AdamRule, LambRule, LionRule, Rule
+from hoststep._ir.interpreter import interpret, work_out
+from hoststep._kernels import (
+    Update,
+    formula_for,
+    noise_scalars,
+    numbers_in,
+    square_sum_kernel,
+    update_kernel,
+)
+from hoststep._step.binding import bind, run_once
+from hoststep._step.storage import storage_for
 
-_RULES: dict[str, Rule] = {
-    "Adam": AdamRule(decoupled=False, amsgrad=True),
-    "AdamW": AdamRule(decoupled=True),
-    "Adagrad": AdagradRule(),
-    "Lion": LionRule(),
-    "Lamb": LambRule(),
+_OPTIMIZERS: dict[Any, dict[str, Any]] = {
+    hoststep.Adam: {"amsgrad": True},
+    hoststep.AdamW: {},
+    hoststep.Adagrad: {"lr_decay": 0.01},
+    hoststep.Lion: {},
+    hoststep.Lamb: {},
 }
-_HYPERPARAMETERS = {
-    "lr": 0.1,
-    "lr_decay": 0.01,
-    "betas": (0.9, 0.99),
-    "eps": 1e-6,
-    "weight_decay": 0.1,
-    "bias_correction": True,
-    "trust_bounds": None,
-}
-_STEP = 3
-_FACTORS = {"grad_factor": 0.5, "clip_factor": 0.75, "prescale": 0.25}
+_NUMBERS = {"state.step": 2.0, "grad_factor": 0.5, "clip_factor": 0.75, "prescale": 0.25}
 _ELEMENTS = 309
 """Two blocks, some whole vectors and a tail."""
 _ELEMENTS_FOR_THREADS = 70_001
 _SUM_TOLERANCE = 1e-12
 """The interpreter adds in another order. Only float64 is fine enough to show it."""
 
-Check = tuple[str, Kernel, dict[str, float], int]
+Check = tuple[str, Kernel, dict[Any, float], int]
 
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _update_check(name: str, update: Update, elements: int = _ELEMENTS) -> Check:
-    scalars = update.rule.scalars(_HYPERPARAMETERS, _STEP) | noise_scalars(1, _STEP) | _FACTORS
-    return name, update_kernel(update), scalars, elements
+def _update_check(
+    name: str, kind: Any, dtype: torch.dtype, given: dict[str, Any], elements: int = _ELEMENTS
+) -> Check:
+    options = kind._options.read({"lr": 0.1, "weight_decay": 0.1} | _OPTIMIZERS[kind] | given)
+    storage = storage_for(torch.empty(0, dtype=dtype), kind._rule, options)
+    update = Update(
+        storage.trace, storage.weight, dtype, storage.moments, options["undo"], undo=options["undo"]
+    )
+    kernel = update_kernel(update)
+    numbers = dict(pair for item in options.items() for pair in numbers_in(*item))
+    numbers |= noise_scalars(1, 0) | _NUMBERS
+    return (
+        name,
+        kernel,
+        {source: work_out(formula_for(source), numbers) for source in kernel.scalars},
+        elements,
+    )
 
 
 def _checks() -> Iterator[Check]:
     """Each rule meets each weight format and each state format, though not every pair of them."""
     weights = {
-        weight_format(dtype, rounding): (dtype, f" {rounding}" if dtype.itemsize == 2 else "")
+        weight_format(dtype, rounding): (dtype, rounding)
         for dtype in FLOAT_DTYPES
         for rounding in ROUNDINGS
     }
     narrow_states = cycle((torch.float32, torch.bfloat16, torch.int8))
-    for name, rule in _RULES.items():
-        for weight, (dtype, rounding) in weights.items():
+    for kind in _OPTIMIZERS:
+        for dtype, rounding in weights.values():
             state = dtype if dtype is torch.float64 else next(narrow_states)
-            moments = tuple(moment_format(state, moment.signed) for moment in rule.moments)
-            update = partial(Update, rule, weight, dtype, moments)
-            label = f"{name}, {_name(dtype)}{rounding} weights, {_name(state)} state"
+            given = {"rounding": rounding, "state_dtype": None if state is dtype else state}
+            stored = _name(dtype) + (f" {rounding}" if dtype.itemsize == 2 else "")
+            label = f"{kind.__name__}, {stored} weights, {_name(state)} state"
             if dtype is torch.float32:
                 label += ", clipping, undo, all threads"
-                yield _update_check(label, update(clipped=True, undo=True), _ELEMENTS_FOR_THREADS)
+                yield _update_check(
+                    label, kind, dtype, given | {"undo": True}, _ELEMENTS_FOR_THREADS
+                )
             else:
-                yield _update_check(label, update())
+                yield _update_check(label, kind, dtype, given)
     for dtype in FLOAT_DTYPES:
-        yield f"norm of {_name(dtype)} gradients", square_sum_kernel(dtype), _FACTORS, _ELEMENTS
+        yield f"norm of {_name(dtype)} gradients", square_sum_kernel(dtype), _NUMBERS, _ELEMENTS
 
 
 def _random(buffer: Buffer, elements: int, generator: torch.Generator) -> Tensor:
@@ -83,20 +98,19 @@ def _random(buffer: Buffer, elements: int, generator: torch.Generator) -> Tensor
     return (values if buffer.dtype.is_floating_point else 100 * values).to(buffer.dtype)
 
 
-def _disagreement(kernel: Kernel, scalars: dict[str, float], elements: int) -> str | None:
+def _disagreement(kernel: Kernel, scalars: dict[Any, float], elements: int) -> str | None:
     generator = torch.Generator().manual_seed(0)
     expected = {buffer.name: _random(buffer, elements, generator) for buffer in kernel.buffers}
     actual = {name: tensor.clone() for name, tensor in expected.items()}
     expected_sums = interpret(kernel, expected, scalars)
-    launch = Launch([Task("self-check", kernel, list(actual.values()))])
-    launch.run([scalars])
+    sums = run_once(bind(kernel, list(actual.values())), scalars)
     tolerance = _SUM_TOLERANCE if kernel.sums else 0.0
     wrong = [
         name
         for name, tensor in actual.items()
         if not torch.allclose(tensor.double(), expected[name].double(), tolerance, tolerance)
     ]
-    if not all(map(partial(math.isclose, rel_tol=tolerance), launch.sums()[0], expected_sums)):
+    if not all(map(partial(math.isclose, rel_tol=tolerance), sums, expected_sums)):
         wrong.append("sums")
     return f"differs from the interpreter in {', '.join(wrong)}" if wrong else None
 

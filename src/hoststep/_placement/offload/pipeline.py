@@ -7,33 +7,18 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
-from hoststep._placement.checks import check_copyable, is_backed
-from hoststep._placement.layout import extent
+from hoststep._placement.checks import check_copyable
 from hoststep._placement.offload.arena import Arena
 from hoststep._placement.offload.buckets import Form
 from hoststep._placement.offload.early_copies import EarlyCopies
 from hoststep._placement.offload.fetch import Fetch
 from hoststep._placement.offload.mirrors import Mirrors
-from hoststep._placement.watch import Watch
 
 
-class _Checked:
-    """Tensors that have passed every check. Noticing that they still would is much quicker."""
-
-    def __init__(self, weights: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
-        tensors = [*weights, *grads]
-        self._weights = list(map(id, weights)), list(map(Tensor.data_ptr, weights))
-        self._extents = [extent(t.dtype, t.shape, t.stride()) for t in tensors]
-        self._watch = Watch(tensors)
-
-    def covers(self, weights: Sequence[Tensor], grads: Sequence[Tensor]) -> bool:
-        tensors = [*weights, *grads]
-        addresses = self._watch.addresses_if_alike(tensors)
-        return (
-            addresses is not None
-            and (list(map(id, weights)), addresses[: len(weights)]) == self._weights
-            and all(map(is_backed, tensors, addresses, self._extents))
-        )
+def _facts(tensor: Tensor) -> tuple[object, ...]:
+    """All that the checks of a tensor depend on, but for its address."""
+    reach = tensor.storage_offset(), tensor.untyped_storage().nbytes()
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), reach
 
 
 class Offload:
@@ -49,7 +34,7 @@ class Offload:
         self._early = EarlyCopies(self._mirrors)
         self._grads: dict[int, Tensor] = {}
         self._fetch: Fetch | None = None
-        self._checked: _Checked | None = None
+        self._checked: object = None
 
     def retain(self, params: Iterable[Tensor]) -> None:
         """Lets go of weights that have left the optimizer. Host tensors may all be new after."""
@@ -61,39 +46,38 @@ class Offload:
         names: Sequence[str],
         weights: Sequence[Tensor],
         grads: Sequence[Tensor],
-        rearrange: bool,
-        state_bytes: int = 0,
+        state_bytes: Callable[[], int],
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The host tensors that will hold these. Without `rearrange`, they must exist already.
+        """The host tensors that will hold these.
 
         The more `state_bytes` the host holds anyway, the more pinned memory may go unused.
         """
-        if self._checked is None or not self._checked.covers(weights, grads):
+        places = [(id(weight), weight.data_ptr()) for weight in weights]
+        facts = places, list(map(_facts, weights)), list(map(_facts, grads))
+        if facts != self._checked:
             self._checked = None
             check_copyable(names, weights, grads)
-            self._make_room(weights, grads, rearrange, state_bytes)
-            self._checked = _Checked(weights, grads)
+            self._make_room(weights, grads, state_bytes)
+            self._checked = facts
         mirrors = self._mirrors
         numbers = [mirrors.numbers[id(weight)] for weight in weights]
         self._grads = dict(zip(numbers, grads, strict=True))
         return [mirrors.weights[n] for n in numbers], [mirrors.grads[n] for n in numbers]
 
     def _make_room(
-        self, weights: Sequence[Tensor], grads: Sequence[Tensor], rearrange: bool, state_bytes: int
+        self, weights: Sequence[Tensor], grads: Sequence[Tensor], state_bytes: Callable[[], int]
     ) -> None:
         wanted = {id(w): (w, Form.of(w, g)) for w, g in zip(weights, grads, strict=True)}
         known = {k: self._mirrors.forms[n] for k, n in self._mirrors.numbers.items() if k in wanted}
         changed = any(form != wanted[key][1] for key, form in known.items())
         if changed or len(known) < len(wanted):
-            if not rearrange:
-                raise ValueError("the weights no longer fit their host copies")
             if changed:
                 self._start_afresh()
             new = [pair for key, pair in wanted.items() if key not in self._mirrors.numbers]
-            self._mirrors.add([w for w, _ in new], [form for _, form in new], state_bytes)
+            self._mirrors.add([w for w, _ in new], [form for _, form in new], state_bytes())
 
     def stages(self, weight: Tensor, divisible: bool) -> tuple[tuple[int, int], ...]:
-        """For the weight's `Task`. A stage is a bucket."""
+        """Pairs of a first element, and the stage that updates from there. A stage is a bucket."""
         members = self._mirrors.train_of[self._mirrors.numbers[id(weight)]].buckets
         if not divisible:
             return ((0, members[-1].number),)

@@ -1,0 +1,60 @@
+"""Compiles the arithmetic that comes before a kernel: from options and step counts to scalars."""
+
+import ctypes
+import sys
+from dataclasses import dataclass
+from functools import cache
+
+from hoststep._backends.cpu import jit
+from hoststep._backends.cpu.targets import choose_target
+from hoststep._backends.llvm_text import Function, module
+from hoststep._backends.lowering import Lanes
+from hoststep._ir import Value, reachable
+
+FACTORS = ("grad_factor", "clip_factor")
+"""The named scalars that a launch gives to all of its rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Formulas:
+    """Their named scalars are `own`, `options`, `cells` and FACTORS, looked up in that order."""
+
+    options: tuple[str, ...]
+    own: tuple[str, ...]
+    results: tuple[Value, ...]
+    cells: dict[str, Value]
+    """A cell is one float32 that outlives the step, such as its count. These are the new values."""
+    fault: Value
+    """Anything but zero refuses the step."""
+
+
+def source(formulas: Formulas) -> str:
+    """@formulas writes the results, then the cells' new values, and returns the fault."""
+    parameters = "ptr %options, ptr %own, ptr %cells, ptr %factors, ptr %results"
+    code = Function(f"define double @formulas({parameters}) {jit.ATTRIBUTES}")
+
+    def leaf(lanes: Lanes, value: Value) -> str:
+        name = value.attr
+        if value.op == "libm":
+            return code.call("double", name, *(("double", lanes[x]) for x in value.args))
+        for names, base in (formulas.own, "%own"), (formulas.options, "%options"):
+            if name in names:
+                return code.read("double", base, names.index(name))
+        if name in formulas.cells:
+            cell = code.read("ptr", "%cells", list(formulas.cells).index(name))
+            return code.let(f"fpext float {code.let(f'load float, ptr {cell}, align 1')} to double")
+        return code.read("double", "%factors", FACTORS.index(name))
+
+    lanes = Lanes(code, 1, native_half=False, leaf=leaf)
+    for place, result in enumerate([*formulas.results, *formulas.cells.values()]):
+        code.write("double", lanes[result], "%results", place)
+    code.ending = f"ret double {lanes[formulas.fault]}"
+    return module(code)
+
+
+@cache
+def compiled(formulas: Formulas) -> int:
+    calls = reachable([*formulas.results, *formulas.cells.values(), formulas.fault], "libm")
+    libm = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    jit.link(libm, {call.attr for call in calls})
+    return jit.load(source(formulas), choose_target("generic"))["formulas"]

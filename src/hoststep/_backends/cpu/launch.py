@@ -1,0 +1,60 @@
+"""Calls the driver, with the threads and the scratch memory that it needs."""
+
+import ctypes
+import mmap
+import threading
+from array import array
+
+from hoststep._backends.cpu import carrying, driver, openmp, strided
+from hoststep._backends.cpu.driver import CHUNK
+from hoststep._backends.cpu.targets import choose_target
+from hoststep._backends.cpu.threads import choose_threads
+from hoststep._backends.words import start_of, words
+
+_needs = (0, False)
+"""Of all rows so far: the most buffers of a strided one, and whether one carries a value."""
+_needs_lock = threading.Lock()
+
+
+def reserve(strided_buffers: int, carries: bool) -> None:
+    global _needs
+    if strided_buffers > _needs[0] or carries > _needs[1]:
+        with _needs_lock:
+            _needs = max(_needs[0], strided_buffers), _needs[1] or carries
+
+
+class Workshop:
+    """What one Python thread's launches share. Only the pages that are used take memory."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads, self.needs = threads, _needs
+        buffers, carries = self.needs
+        runtime = openmp.find_runtime()
+        self.call = driver.entry_point(
+            choose_target("generic"), runtime.route if runtime else "gomp"
+        )
+        each = strided.scratch_bytes(buffers)
+        size = threads * each + carries * carrying.MOST_CHUNKS * CHUNK * 8
+        self.memory = mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY)
+        scratch = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        fork, helper = (runtime.fork, runtime.helper) if runtime else (0, 0)
+        self.cursors = words((threads + 1) * driver.CURSOR_WORDS)
+        carry, cursors = scratch + threads * each, start_of(self.cursors) + 4 * driver.CURSOR_WORDS
+        # In the order of driver.Shop.
+        self.record = array("Q", (threads, fork, helper, scratch, each, carry, cursors))
+        self.address = start_of(self.record)
+
+
+class _PerThread(threading.local):
+    workshop: Workshop | None = None
+
+
+_per_thread = _PerThread()
+
+
+def launch_listed(rows: int, count: int, work: int, grad_factor: float, clip_factor: float) -> int:
+    """`launch`, for an array of the addresses of rows that all run on the CPU."""
+    threads, workshop = choose_threads().number, _per_thread.workshop
+    if workshop is None or workshop.threads != threads or workshop.needs is not _needs:
+        workshop = _per_thread.workshop = Workshop(threads)
+    return workshop.call(workshop.address, rows, count, work, grad_factor, clip_factor)

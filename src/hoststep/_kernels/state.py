@@ -1,0 +1,39 @@
+"""What a rule declares about each quantity that it keeps from step to step."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+_EXTENTS = ("element", "row", "column", "tensor")
+
+
+@dataclass(frozen=True)
+class State:
+    """One quantity of a rule's state, for `hoststep.optimizer`.
+
+    Args:
+        nonnegative: it is never below zero, as a sum of squares is. int8 then has twice the range,
+            and never rounds it to zero.
+        init: what it starts at: a number, or the name of the option that holds one.
+        per: one value for each "element", "row", "column" or "tensor". For a weight of shape
+            (..., R, C), a row's state has shape (..., R, 1), and a column's (..., 1, C).
+        narrow: whether `state_dtype` applies. It never does to state that is not per element.
+    """
+
+    nonnegative: bool = False
+    init: float | str = 0.0
+    per: str = "element"
+    narrow: bool = True
+
+    def __post_init__(self) -> None:
+        if self.per not in _EXTENTS:
+            raise ValueError(f"per={self.per!r} must be one of {', '.join(map(repr, _EXTENTS))}")
+        if not isinstance(self.init, Real | str):
+            raise TypeError(f"init={self.init!r} must be a number, or the name of an option")
+        if self.nonnegative and not isinstance(self.init, str) and self.init < 0:
+            raise ValueError(f"a nonnegative state cannot start at {self.init}")
+
+    def dims(self, ndim: int) -> frozenset[int]:
+        """The dimensions along which it varies, for a weight that has `ndim`."""
+        every = frozenset(range(max(ndim, 1)))
+        dropped = {"element": (), "row": [len(every) - 1], "column": [ndim - 2], "tensor": every}
+        return every.difference(dropped[self.per])

@@ -1,0 +1,64 @@
+"""Follows every branch of a rule's `if`s on numbers, and joins the results into one graph.
+
+So an option or the step count may cross a threshold, and nothing is compiled again.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
+
+from hoststep._ir import BOOL, F64, Type, Value, constant, scalar, select
+from hoststep._kernels.tracing.traced import RuleError, as_float
+
+_MOST_PATHS = 256
+_Outcome = TypeVar("_Outcome")
+
+
+def explore(
+    follow: Callable[[Callable[[Value], bool]], _Outcome],
+    join: Callable[[Value, _Outcome, _Outcome], _Outcome],
+) -> _Outcome:
+    """`follow` runs the rule once, and is given what answers its conditions."""
+    paths = 0
+
+    def below(fixed: dict[Value, bool]) -> _Outcome:
+        nonlocal paths
+        paths, answers = paths + 1, dict(fixed)
+
+        def decide(condition: Value) -> bool:
+            if paths + len(answers) > _MOST_PATHS:
+                raise RuleError("the rule has too many branches; write torch.where for some")
+            return answers.setdefault(condition, True)
+
+        outcome = follow(decide)
+        while len(answers) > len(fixed):
+            condition, _ = answers.popitem()
+            outcome = join(condition, outcome, below(answers | {condition: False}))
+        return outcome
+
+    return below({})
+
+
+def formula_of(value: Value) -> Value | None:
+    """If the value is only a number."""
+    if value.op == "constant" and value.type is not BOOL:
+        return constant(value.attr, F64)
+    return value.attr if value.op == "scalar" else None
+
+
+def merger(condition: Value, type: Type) -> Callable[[Value, Value], Value]:
+    """Chooses between two graphs where they differ, so that what follows is computed once."""
+    chosen = scalar(as_float(condition, F64), type).equals(1.0)
+
+    @cache
+    def merge(one: Value, other: Value) -> Value:
+        if one is other:
+            return one
+        if (first := formula_of(one)) is not None and (second := formula_of(other)) is not None:
+            return scalar(select(condition, first, second), one.type)
+        alike = (one.op, one.attr) == (other.op, other.attr) and one.args
+        if alike and [x.type for x in one.args] == [x.type for x in other.args]:
+            return Value(one.op, one.type, tuple(map(merge, one.args, other.args)), one.attr)
+        return select(chosen, one, other)
+
+    return merge

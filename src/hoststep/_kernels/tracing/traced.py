@@ -1,0 +1,225 @@
+"""The stand-in that a rule computes with, and what one run of a rule has recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, NoReturn
+
+import torch
+
+from hoststep._ir import BOOL, F64, Type, Value, constant, scalar, select
+
+Dims = frozenset[int]
+"""The weight's dimensions along which a tensor varies. A weight with none counts as having one."""
+
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+"""By torch's name. Each is a function and a method, and with an underscore works in place."""
+
+
+class RuleError(TypeError):
+    """A rule does something that cannot become a kernel."""
+
+
+def as_float(value: Value, type: Type) -> Value:
+    return select(value, constant(1, type), 0.0) if value.type is BOOL else value.to(type)
+
+
+@dataclass
+class Run:
+    """One way through a rule."""
+
+    type: Type
+    ndim: int
+    decide: Callable[[Value], bool]
+    """Answers an `if` on numbers."""
+    maxima: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
+    reads_shape: bool = False
+
+    @property
+    def all_dims(self) -> Dims:
+        return frozenset(range(max(self.ndim, 1)))
+
+    def number(self, name: str) -> Traced:
+        return Traced(self, scalar(name, F64), None)
+
+    def take(self, operand: Any) -> Traced:
+        if isinstance(operand, Traced):
+            return operand
+        if isinstance(operand, bool):
+            return Traced(self, constant(operand, BOOL), None)
+        if isinstance(operand, Real):
+            return Traced(self, constant(float(operand), F64), None)
+        if isinstance(operand, torch.Tensor):
+            raise RuleError(
+                "a real tensor cannot be used in a rule; write a plain number, or declare the "
+                "tensor as a hoststep.State"
+            )
+        raise RuleError(f"expected a tensor or a number, not {operand!r}")
+
+    def apply(self, function: Callable[..., Value], *operands: Any, conditions: int = 0) -> Traced:
+        """The first `conditions` operands are taken as truth values, and the rest as floats."""
+        taken = list(map(self.take, operands))
+        tensors = [operand.dims for operand in taken if operand.dims is not None]
+        dims = Dims().union(*tensors) if tensors else None
+        values = [
+            operand.read(
+                BOOL if place < conditions else self.type if dims else F64, dims is not None
+            )
+            for place, operand in enumerate(taken)
+        ]
+        return Traced(self, function(*values), dims)
+
+
+def _operator(name: str, reflected: bool = False) -> Any:
+    def method(*operands: Any) -> Any:
+        return OPERATIONS[name](*(operands[::-1] if reflected else operands))
+
+    return method
+
+
+def _augmented(name: str) -> Any:
+    def method(self: Traced, other: Any) -> Any:
+        return getattr(self, name if self.dims is None else f"{name}_")(other)
+
+    return method
+
+
+def _refusal(advice: str) -> Any:
+    def method(*_: Any) -> NoReturn:
+        raise RuleError(advice)
+
+    return method
+
+
+def _unsupported(name: str) -> RuleError:
+    return RuleError(
+        f"{name} is not supported in a rule. Write it with {', '.join(sorted(OPERATIONS))}; or "
+        "move it into a function decorated with hoststep.torch_call"
+    )
+
+
+class Traced:
+    """A tensor, or with `dims` None a number. A number's value is a formula."""
+
+    __array_ufunc__ = None  # So that a NumPy scalar on the left leaves the operation to us.
+
+    def __init__(self, run: Run, value: Value, dims: Dims | None) -> None:
+        self.run, self.value, self.dims = run, value, dims
+
+    def read(self, type: Type, in_kernel: bool) -> Value:
+        value = self.value
+        if type is BOOL and value.type is not BOOL:
+            raise RuleError("expected a condition; write a comparison, such as x != 0")
+        if self.dims is not None or not in_kernel:
+            return value if type is BOOL else as_float(value, type)
+        if value.op == "constant":
+            return constant(value.attr, type)
+        if type is BOOL:
+            return scalar(as_float(value, F64), self.run.type).equals(1.0)
+        return scalar(as_float(value, F64), type)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = function.__name__.removeprefix("linalg_").strip("_")
+        if isinstance(next(iter(args), None), torch.Tensor):
+            next(x for x in args if isinstance(x, Traced)).run.take(args[0])
+        if name not in OPERATIONS or function.__name__ == f"{name}_":
+            raise _unsupported(f"torch.{function.__name__}")
+        kwargs = dict(kwargs or {})
+        out = kwargs.pop("out", None)
+        result = OPERATIONS[name](*args, **kwargs)
+        return result if out is None else out.copy_(result)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        operation = OPERATIONS.get(name.removesuffix("_"))
+        if operation is None:
+            raise _unsupported(f"Tensor.{name}")
+
+        def method(*args: Any, **kwargs: Any) -> Any:
+            result = operation(self, *args, **kwargs)
+            return self.copy_(result) if name.endswith("_") else result
+
+        return method
+
+    def copy_(self, source: Any) -> Traced:
+        new = self.run.take(source)
+        if (new.dims or Dims()) - (self.dims or Dims()):
+            raise RuleError(
+                "the result does not fit the tensor that it is written to; reduce it first"
+            )
+        if self.dims is not None and new.dims != self.dims:
+            new = Traced(self.run, new.read(self.run.type if self.dims else F64, True), self.dims)
+        self.value, self.dims = new.value, new.dims
+        return self
+
+    fill_ = copy_
+
+    def zero_(self) -> Traced:
+        return self.copy_(0.0)
+
+    @property
+    def data(self) -> Traced:
+        return self
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the arithmetic, whatever the weight is stored in."""
+        wide = self.run.type is F64
+        return torch.bool if self.value.type is BOOL else torch.float64 if wide else torch.float32
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        self.run.reads_shape = True
+        if not self.dims:
+            return ()
+        sizes = range(self.run.ndim)
+        return tuple(self.run.number(f"weight.size{d}") if d in self.dims else 1 for d in sizes)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __bool__(self) -> bool:
+        if self.dims is not None:
+            raise RuleError(
+                "an `if` cannot depend on a tensor's value; write torch.where(condition, a, b), "
+                "and torch.maximum or clamp in place of max and min"
+            )
+        return self.run.decide(self.value if self.value.type is BOOL else (self != 0).value)
+
+    def __repr__(self) -> str:
+        return "<traced number>" if self.dims is None else "<traced tensor>"
+
+    __hash__ = object.__hash__
+    __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _augmented("add")
+    __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", True), _augmented("sub")
+    __mul__, __rmul__, __imul__ = _operator("mul"), _operator("mul", True), _augmented("mul")
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __itruediv__, __ipow__ = _augmented("div"), _augmented("pow")
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __and__ = __rand__ = _operator("logical_and")
+    __or__ = __ror__ = _operator("logical_or")
+    __xor__ = __rxor__ = _operator("logical_xor")
+    __invert__, __neg__, __pos__ = _operator("logical_not"), _operator("neg"), _operator("clone")
+    __abs__, __floor__, __ceil__ = _operator("abs"), _operator("floor"), _operator("ceil")
+    __lt__, __le__, __gt__ = _operator("lt"), _operator("le"), _operator("gt")
+    __ge__, __eq__, __ne__ = _operator("ge"), _operator("eq"), _operator("ne")
+    __float__ = __int__ = __index__ = __round__ = _refusal(
+        "this would fix a value that changes from step to step; leave out float(), int() and "
+        "range(), and write the arithmetic with operators, min and max, such as x ** 0.5"
+    )
+    __getitem__ = __setitem__ = __iter__ = __len__ = _refusal(
+        "a tensor cannot be indexed in a rule; write torch.where(mask, a, b)"
+    )
+    __matmul__ = __rmatmul__ = _refusal(
+        "@ is not supported in a rule; write row * column for an outer product, or move the "
+        "product into a function decorated with hoststep.torch_call"
+    )

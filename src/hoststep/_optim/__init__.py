@@ -1,1 +1,0 @@
-"""The torch.optim classes: groups, state, checkpoints and rollback."""

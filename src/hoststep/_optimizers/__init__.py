@@ -1,0 +1,1 @@
+"""One file for each optimizer: its docstring, its signature and its rule."""

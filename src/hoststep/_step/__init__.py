@@ -1,0 +1,1 @@
+"""A step: slots, the probe that checks them, options, state, checkpoints and rollback."""

@@ -1,0 +1,82 @@
+"""Checks a gradient against its weight, and brings it into the form that a kernel takes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hoststep._kernels import Rule
+from hoststep._placement.checks import check_addressable, check_device
+from hoststep._step import sharding, sparse
+from hoststep._step.storage import WEIGHT_DTYPES, Storage, raw, state_device
+from hoststep._step.stored import check_readable
+
+
+class Gradient(NamedTuple):
+    values: Tensor
+    """Local and dense."""
+    selection: sparse.Selection | None = None
+    """The elements that they are for, if not all."""
+    named: Tensor | None = None
+    """Of those, the ones that may change, if not all."""
+
+
+def check_pair(param: Tensor, grad: Tensor, rule: Rule, options: Mapping[str, Any]) -> None:
+    """Everything about a weight and its gradient that does not depend on the state."""
+    sharded = sharding.is_sharded(param)
+    check_addressable(sharding.local(param), "the weight")
+    if not options["offload"] or param.is_meta:
+        check_device(param.device, "the weight")
+    if sharded and options["offload"]:
+        raise ValueError("offload=True does not take DTensors; use FSDP2's CPUOffloadPolicy")
+    if sharded and param.is_complex():
+        raise TypeError("complex DTensors are not supported")
+    if sharded != sharding.is_sharded(grad):
+        raise TypeError("a weight and its gradient must both be DTensors, or neither")
+    if param.dtype in WEIGHT_DTYPES and (
+        grad.dtype not in WEIGHT_DTYPES or grad.is_complex() != param.is_complex()
+    ):
+        raise TypeError(f"a {param.dtype} weight cannot take a {grad.dtype} gradient")
+    if grad.shape != param.shape:
+        raise ValueError(f"its gradient has shape {tuple(grad.shape)}, not {tuple(param.shape)}")
+    if grad.device != param.device:
+        raise ValueError(f"its gradient is on {grad.device}, but the weight is on {param.device}")
+    if grad.layout is not torch.strided and (not grad.is_sparse or rule.sparse == "refused"):
+        raise RuntimeError(f"{rule.name} does not support {grad.layout} (sparse) gradients")
+    if grad.is_sparse and options.get("weight_decay"):
+        raise RuntimeError("weight_decay is not compatible with sparse gradients")
+
+
+def dense(param: Any, grad: Any) -> Tensor:
+    if sharding.is_sharded(grad) and not sharding.same_sharding(param, grad):
+        grad = grad.redistribute(param.device_mesh, param.placements)
+    values = sharding.local(grad)
+    if values._is_zerotensor():  # As `sgn` gives it. It has no storage.
+        return torch.zeros((), dtype=values.dtype, device=values.device).expand(values.shape)
+    if values.is_conj() or values.is_neg():
+        check_readable(values, "grad")
+    return values.resolve_conj().resolve_neg()
+
+
+def of_sparse(
+    param: Tensor, grad: Tensor, storage: Storage, options: Mapping[str, Any]
+) -> Gradient:
+    index, values = sparse.named_entries(grad)
+    # With momentum, rows that are not named move too.
+    every_row = storage.rule.sparse == "named rows, if stateless" and bool(storage.trace.states)
+    by_rows = len(index) == 1 < param.dim()
+    # An average moves in every row, and offload's buckets hold them all.
+    if (
+        every_row
+        or storage.averaged
+        or options["offload"]
+        or not index
+        or (storage.staged and not by_rows)
+    ):
+        whole, named = sparse.made_dense(grad, index, values, state_device(param, options))
+        return Gradient(whole, None, None if every_row else named)
+    if storage.has_blocks:
+        selection, values = sparse.whole_blocks(raw(param), index, raw(values))
+        return Gradient(values, selection, selection.named)
+    return Gradient(values, sparse.Selection(index))

@@ -1,0 +1,319 @@
+"""The torch.optim.Optimizer that all of hoststep's optimizers are."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, overload
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.optim import optimizer as torch_optimizer
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from hoststep._kernels import AVERAGE, Rule, numbers_in
+from hoststep._placement.checks import Naming, check_writable
+from hoststep._step import loading, saving, sharding, stored
+from hoststep._step.group import parameter_name
+from hoststep._step.interrupts import Uninterrupted
+from hoststep._step.options import (
+    FORMAT_VERSION,
+    VERSION_KEY,
+    WHOLE,
+    Options,
+    check_agreement,
+    in_group,
+    read_loss_scale,
+)
+from hoststep._step.state import conformed
+from hoststep._step.stepper import Stepper
+from hoststep._step.storage import WEIGHT_DTYPES, StateDict, state_device, storage_for
+
+_ORDINALS = "_hoststep_ordinals"
+_ONE = 1.0
+
+
+def _gets_fp16_gradient(param: Tensor) -> bool:
+    if param.grad is None:
+        return param.requires_grad and param.dtype is torch.float16
+    return param.grad.dtype is torch.float16
+
+
+def _split_off_names(group: dict[str, Any]) -> None:
+    """torch does this itself only from 2.6 on."""
+    if not isinstance(group["params"], Tensor | set):
+        group["params"] = given = list(group["params"])
+        if given and all(isinstance(pair, tuple) for pair in given):
+            group["param_names"], group["params"] = map(list, zip(*given, strict=True))
+
+
+class HostOptimizer(Optimizer):
+    """`hoststep.optimizer` makes its subclasses."""
+
+    rule: ClassVar[Callable[..., Any]]
+    """The function that it was made from, which also runs on real tensors."""
+    _rule: ClassVar[Rule]
+    _options: ClassVar[Options]
+    _signature: ClassVar[inspect.Signature]
+    _fixed: ClassVar[Mapping[str, Any]] = {}
+    """Options that its name decides, so that neither the constructor nor a checkpoint does."""
+    _holds_average = False
+
+    def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
+        try:
+            given = self._signature.bind(params, *args, **kwargs).arguments
+        except TypeError as error:
+            raise TypeError(f"{type(self).__name__}() {error}") from None
+        defaults = {
+            name: given.get(name, default) for name, default in self._options.defaults.items()
+        }
+        self._options.read(defaults)
+        self._lock = threading.RLock()
+        super().__init__(params, defaults | {VERSION_KEY: FORMAT_VERSION})
+        self._stepper = Stepper(self._rule, self._own_options, {})
+
+    @property
+    def _own_options(self) -> Options:
+        return replace(self._options, defaults={**self._options.defaults, **self.defaults})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {_ORDINALS: self._stepper.ordinals.known}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        ordinals = state.pop(_ORDINALS, {})
+        super().__setstate__(state)
+        vars(self).setdefault("_lock", threading.RLock())
+        self._stepper = Stepper(self._rule, self._own_options, dict(ordinals))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            where, spec = in_group(len(self.param_groups)), self._own_options
+            # A checkpoint may have changed the whole optimizer's options since construction.
+            first = self.param_groups[0] if self.param_groups else self.defaults
+            whole = {name: first.get(name, spec.defaults[name]) for name in WHOLE}
+            options = spec.read(whole | param_group, where)
+            check_agreement(spec.read(whole), options, where)
+            param_group.update(whole)
+            _split_off_names(param_group)
+            self._try_rule(param_group, options)
+        super().add_param_group(param_group)
+
+    def _try_rule(self, group: dict[str, Any], options: Mapping[str, Any]) -> None:
+        """So that a mistake in the rule, or options that it refuses, show before training."""
+        params = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+        numbers = dict(pair for item in options.items() for pair in numbers_in(*item))
+        trained = (
+            p
+            for p in params
+            if isinstance(p, Tensor) and p.requires_grad and p.dtype in WEIGHT_DTYPES
+        )
+        for param in {param.dim(): param for param in trained}.values():
+            trace = storage_for(param, self._rule, options, self._rule.outside()).trace
+            try:
+                error = trace.error_for(numbers)
+            except KeyError:  # It depends on the step or the weight, so the step will tell.
+                continue
+            if error:
+                raise error
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper costs as much as a small step, so it runs only when it has work."""
+        observed = Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            watched = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or torch_optimizer._global_optimizer_pre_hooks
+                or torch_optimizer._global_optimizer_post_hooks
+                or torch.autograd.profiler._is_profiler_enabled
+            )
+            return (observed if watched else func)(self, *args, **kwargs)
+
+        return step
+
+    @overload
+    def step(self, closure: None = None, *, loss_scale: float | Tensor = 1.0) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], Any], *, loss_scale: float | Tensor = 1.0) -> Any: ...
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, *, loss_scale: float | Tensor = _ONE
+    ) -> Any:
+        """Updates every parameter that has a gradient, and returns what `closure` returned.
+
+        Gradients are divided by `loss_scale` on the way, and are never modified.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._take_step(loss_scale)
+        return loss
+
+    @_disable_dynamo
+    def _take_step(self, loss_scale: float | Tensor) -> None:
+        scale = _ONE if loss_scale is _ONE else read_loss_scale(loss_scale)
+        # GradScaler sets these two for the length of the call.
+        overflowed = bool(getattr(self, "found_inf", False))
+        scaler_scale = getattr(self, "grad_scale", None)
+        if scaler_scale is not None and not overflowed:
+            scale = read_loss_scale(scale * scaler_scale)
+        with self._lock:
+            self._refuse_under_average("step()")
+            self._stepper.step(self.param_groups, self.state, scale, overflowed)
+
+    def _refuse_under_average(self, action: str) -> None:
+        if self._holds_average:
+            raise RuntimeError(f"{action} inside ema_applied() would be lost when the block ends")
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler leaves unscaling and skipping to `step`.
+
+        It cannot unscale fp16 gradients itself, and `rollback` must know of a skipped step.
+        Otherwise no: Lightning then refuses to clip, and Accelerate misses skipped steps.
+        """
+        return any(
+            group.get("undo") or any(map(_gets_fp16_gradient, group["params"]))
+            for group in self.param_groups
+        )
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm, unscaled and unclipped. None if it took no norm."""
+        return self._stepper.norm and self._stepper.norm.as_tensor()
+
+    @property
+    def step_skipped(self) -> bool:
+        """Whether the last step was skipped for a gradient that was not finite."""
+        return self._stepper.skipped
+
+    @_disable_dynamo
+    def rollback(self) -> None:
+        """Puts weights, state and step counts back, bit for bit, as before the last step."""
+        with self._lock:
+            self._refuse_under_average("rollback()")
+            self._stepper.roll_back(self.state)
+
+    def _each(self, visit: Callable[[Tensor, StateDict, Mapping[str, Any]], Any]) -> list[Any]:
+        """Visits each parameter, with its state and its options."""
+        results = []
+        with self._lock:
+            every = self._own_options.running().read_all(self.param_groups)
+            for index, (group, options) in enumerate(zip(self.param_groups, every, strict=True)):
+                for position, param in enumerate(group["params"]):
+                    with Naming(parameter_name(group, index, position)):
+                        results.append(visit(param, self.state.get(param, {}), options))
+        return results
+
+    def master_weights(self) -> list[Tensor]:
+        """Copies of the weights at full precision, in parameter order."""
+        return self._each(_master_weight)
+
+    def ema_weights(self) -> list[Tensor]:
+        """Copies of the averages that `ema_decay` keeps, in parameter order.
+
+        A parameter that has none, as before its first step, gives its master weight.
+        """
+        self._require_average()
+        return self._each(
+            lambda *found: _master_weight(*found) if (a := _average(*found)) is None else a.clone()
+        )
+
+    def _require_average(self) -> None:
+        decays = (group.get("ema_decay") for group in self.param_groups)
+        states = (state for state in self.state.values() if isinstance(state, dict))
+        if all(decay is None for decay in decays) and not any(AVERAGE in state for state in states):
+            raise RuntimeError("there is no average of the weights; pass ema_decay to keep one")
+
+    @contextlib.contextmanager
+    def ema_applied(self) -> Iterator[None]:
+        """Inside the block the model holds the averages. After it, the model has its own bits."""
+
+        def prepare(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> Any:
+            if (average := _average(param, state, options)) is None:
+                return None
+            check_writable(sharding.local(param))
+            return param.detach(), average, param.detach().to(average.device, copy=True)
+
+        with self._lock:
+            self._require_average()
+            self._refuse_under_average("ema_applied()")
+            swaps = list(filter(None, self._each(prepare)))
+            try:
+                self._holds_average = True
+                for weight, average, _ in swaps:
+                    weight.copy_(average.to(weight.dtype))
+                yield
+            finally:
+                with Uninterrupted():
+                    for weight, _, own in swaps:
+                        check_writable(sharding.local(weight))
+                        weight.copy_(own)
+                    self._holds_average = False
+
+    def share_memory(self) -> None:
+        """Creates the state now, in shared memory, for training from several processes."""
+
+        def share(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> None:
+            storage = storage_for(param, self._rule, options, self._rule.outside())
+            self.state[param] = state = conformed(param, state, storage, options)
+            for key in (*(buffer.name for buffer in storage.buffers), *storage.lines):
+                state[key].share_memory_()
+
+        self._each(share)
+
+    def state_dict(self, *, portable: bool = False) -> dict[str, Any]:
+        """With `portable`, moments are decoded and residuals left out, as torch.optim has it."""
+
+        def convert(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            if portable:
+                return saving.make_portable(self.param_groups, saved, self._rule)
+            return saving.make_checkpoint(self.param_groups, saved, self._stepper.ordinals.known)
+
+        with (
+            self._lock,
+            self.register_state_dict_post_hook(convert, prepend=True),
+        ):  # Before the user's.
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a checkpoint of ours or of torch.optim's, converted to this optimizer's formats.
+
+        One that does not fit is refused whole.
+        """
+        ordinals: dict[Tensor, int] = {}
+
+        def convert(saved: dict[str, Any]) -> tuple[dict[Any, Any], list[dict[str, Any]]]:
+            groups = [
+                {**group, **self._fixed} for group in loading.merge_groups(self.param_groups, saved)
+            ]
+            options = self._own_options.running().read_all(groups)
+            states, found = loading.load_states(
+                self._rule, self.param_groups, saved, options, self.state
+            )
+            loading.warn_of_lost_guards(self.param_groups, groups)
+            ordinals.update(found)
+            return states, groups
+
+        with self._lock:
+            loading.load_whole(
+                self, state_dict, convert, lambda: self._stepper.ordinals.known.update(ordinals)
+            )
+
+
+def _master_weight(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> Tensor:
+    return stored.master_weight(param, state, options["rounding"], state_device(param, options))
+
+
+def _average(param: Tensor, state: StateDict, _: Mapping[str, Any]) -> Tensor | None:
+    fits = getattr(state.get(AVERAGE), "shape", None) == param.shape
+    return stored.find_shaped(state, AVERAGE, tuple(param.shape)).detach() if fits else None

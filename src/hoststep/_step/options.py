@@ -1,0 +1,224 @@
+"""Checks a param group's options, and reads them as plain Python values."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import torch
+
+from hoststep._formats import ROUNDINGS
+
+Reader = Callable[[Any], Any]
+"""Gives an option's plain value, or raises with the words for what it must be."""
+
+VERSION_KEY = "hoststep_format"
+FORMAT_VERSION = 1
+WHOLE = ("max_grad_norm", "skip_nonfinite", "seed", "undo", "offload")
+"""Options of the whole optimizer. Every group holds them, and all must agree."""
+
+
+def plain(value: Any) -> Any:
+    """Numbers, text and lists of NumPy or of a config library, as Python's own."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if hasattr(value, "tolist") and not isinstance(value, torch.Tensor):
+        value = value.tolist()
+    if isinstance(value, bool | torch.Tensor | Mapping | bytes | complex):
+        return value
+    if hasattr(value, "__len__") and hasattr(value, "__getitem__"):
+        items = [plain(value[place]) for place in range(len(value))]
+        return tuple(items) if isinstance(value, tuple) else items
+    if isinstance(value, Integral):
+        return int(value)
+    return float(value) if hasattr(value, "__float__") else value
+
+
+def number(value: Any) -> float:
+    if isinstance(value, torch.Tensor):
+        value = value.item() if value.numel() == 1 else None
+    elif type(value) is not float:
+        value = plain(value)
+    if not isinstance(value, int | float):
+        raise TypeError("a number or a tensor of one element")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Within:
+    low: float
+    high: float
+    """The first value that is too large."""
+    wanted: str
+    overshoots: bool = False
+    """A schedule may carry it below `low` during a run, where the formula still has a meaning."""
+
+    def __call__(self, value: Any) -> float:
+        if not self.low <= (found := number(value)) < self.high:
+            raise ValueError(self.wanted)
+        return found
+
+
+def above(bound: float) -> float:
+    return math.nextafter(bound, math.inf)
+
+
+FINITE = Within(above(-math.inf), math.inf, "finite")
+SIZE = Within(0.0, math.inf, "finite and not negative")
+RATE = Within(-1e-12, math.inf, SIZE.wanted, overshoots=True)  # A schedule can end just below zero.
+FRACTION = Within(0.0, above(1.0), "from 0 to 1")
+_LOSS_SCALE = Within(2.0**-126, 2.0**126, "positive, and within the range of fp32")
+
+
+def several(*readers: Reader) -> Reader:
+    def read(value: Any) -> tuple[Any, ...]:
+        items = list(value) if isinstance(value, torch.Tensor) and value.dim() else plain(value)
+        if not isinstance(items, list | tuple) or len(items) != len(readers):
+            raise ValueError("a pair" if len(readers) == 2 else f"{len(readers)} values")
+        return tuple(reader(item) for reader, item in zip(readers, items, strict=True))
+
+    return read
+
+
+def optional(reader: Reader) -> Reader:
+    return lambda value: None if value is None else reader(value)
+
+
+def one_of(*choices: Any) -> Reader:
+    def read(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError("one of " + ", ".join(map(repr, choices)))
+        return choices[choices.index(value)]
+
+    return read
+
+
+FLAG = one_of(False, True)
+BETAS = several(*[Within(0.0, 1.0, "two numbers, each at least 0 and below 1")] * 2)
+
+
+def any_value(value: Any) -> Any:
+    """For an option of a user's rule. Its numbers become floats, and so run-time arguments."""
+    value = value.squeeze().tolist() if isinstance(value, torch.Tensor) else plain(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(any_value, value))
+    if not isinstance(value, Hashable) or value != value:
+        raise ValueError("a number, a flag, text, None, a function, or a tuple of those")
+    return float(value) if type(value) is int else value
+
+
+def reader_for(name: str, default: Any) -> Reader:
+    """For an option that a rule has set no limits to. Its default shows what kind it is."""
+    if isinstance(default, bool):
+        return FLAG
+    if isinstance(default, int | float):
+        return RATE if name == "lr" else FINITE if math.isfinite(default) else any_value
+    return any_value
+
+
+def _max_norm(value: Any) -> float:
+    if isinstance(value, bool) or not number(value) > 0:
+        raise ValueError("None or positive")
+    return number(value)
+
+
+def _seed(value: Any) -> int:
+    if not isinstance(value := plain(value), int) or not -(2**63) <= value < 2**64:
+        raise ValueError("an integer of at most 64 bits")
+    return int(value)
+
+
+def _state_dtype(value: Any) -> Any:
+    if isinstance(value, str):
+        value = getattr(torch, value.removeprefix("torch."), value)
+    return one_of(None, torch.float32, torch.bfloat16, torch.int8)(value)
+
+
+def _off(reason: str) -> Reader:
+    def read(value: Any) -> bool:
+        if value:
+            raise ValueError(f"False: {reason}")
+        return False
+
+    return read
+
+
+SHARED: dict[str, tuple[Any, Reader]] = {
+    "maximize": (False, FLAG),
+    "state_dtype": (None, _state_dtype),
+    "rounding": ("compensated", one_of(*ROUNDINGS)),
+    "ema_decay": (None, optional(FRACTION)),
+    "max_grad_norm": (None, optional(_max_norm)),
+    "skip_nonfinite": (False, FLAG),
+    "seed": (0, _seed),
+    "undo": (False, FLAG),
+    "offload": (False, FLAG),
+}
+"""The options of every optimizer, with their defaults."""
+
+TORCH_SWITCHES: dict[str, Reader] = {
+    "foreach": one_of(None, False, True),
+    "fused": one_of(None, False, True),
+    "capturable": _off("a step runs on the host, so no CUDA graph can capture it"),
+    "differentiable": _off("autograd cannot see into a step"),
+}
+"""They pick among torch's implementations. An optimizer has those that its rule lists."""
+
+
+def read_option(name: str, value: Any, reader: Reader, where: str = "") -> Any:
+    try:
+        return reader(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"Invalid {name}={value!r}{where}: it must be {error}") from None
+
+
+def read_loss_scale(value: Any) -> float:
+    scale: float = read_option("loss_scale", value, _LOSS_SCALE)
+    return scale
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of one optimizer."""
+
+    readers: Mapping[str, Reader]
+    defaults: Mapping[str, Any]
+    """A group that a framework built by hand may lack options; those take their defaults."""
+    check: Callable[[Mapping[str, Any]], None] | None = None
+    """Raises for options that do not go together."""
+
+    def running(self) -> "Options":
+        """What is accepted once training has begun."""
+        lenient = {
+            name: FINITE for name, r in self.readers.items() if getattr(r, "overshoots", False)
+        }
+        return replace(self, readers={**self.readers, **lenient})
+
+    def read(self, group: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+        options = {
+            name: read_option(name, group.get(name, self.defaults[name]), reader, where)
+            for name, reader in self.readers.items()
+        }
+        if self.check:
+            self.check(options)
+        return options
+
+    def read_all(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        every = [self.read(group, in_group(index)) for index, group in enumerate(groups)]
+        for index, options in enumerate(every):
+            check_agreement(every[0], options, in_group(index))
+        return every
+
+
+def in_group(index: int) -> str:
+    return f" in param group {index}"
+
+
+def check_agreement(first: Mapping[str, Any], other: Mapping[str, Any], where: str) -> None:
+    for name in WHOLE:
+        if other[name] != first[name]:
+            raise ValueError(
+                f"Invalid {name}={other[name]!r}{where}: it applies to the whole optimizer, "
+                f"which has {name}={first[name]!r}"
+            )

@@ -1,0 +1,95 @@
+"""What Python and the probe agree on, in 64-bit words."""
+
+from enum import auto
+
+from hoststep._backends.llvm_text import Fields
+
+
+class Verdict:
+    """What a probe found, as bits. With none, the table's rows are ready for one launch."""
+
+    REGROUP = 1
+    """The groups no longer list the table's parameters. No slot was looked at."""
+    REREAD = 2
+    """Some groups are marked as changed. No slot was looked at."""
+    DIFFERS = 4
+    """The slots in `differing` are not what they expect to be."""
+    TANGLED = 8
+    """Some tensor that will be written shares memory with another."""
+    SPECIAL = 16
+    """Some slot needs more than a launch on the CPU."""
+
+
+class Role:
+    READ = 0
+    WRITTEN = 1
+    COUNTED = 2
+    """Written, without a change of autograd version."""
+
+
+class TableField(Fields):
+    SLOTS = auto()
+    SLOT_COUNT = auto()
+    GROUPS = auto()
+    """For each group: its record, and how many of the slots are its."""
+    GROUP_COUNT = auto()
+    ACTIVE = auto()
+    """Filled with the index of each slot that has a gradient."""
+    ROWS = auto()
+    """Filled with their rows."""
+    ACTIVE_COUNT = auto()
+    DIFFERING = auto()
+    DIFFERING_COUNT = auto()
+    SPANS = auto()
+    """Room for four words a watch."""
+
+
+class SlotField(Fields):
+    WEIGHT = auto()
+    WATCHES = auto()
+    """Zero until the slot is built."""
+    WATCH_COUNT = auto()
+    STATE_LENGTH = auto()
+    """The size of its state dict, or zero if only Python can find its tensors."""
+    ROW = auto()
+    ADDRESSES = auto()
+    NORM_ADDRESS = auto()
+    """Zero, or a second place for the gradient's address."""
+    VERDICT = auto()
+
+
+class WatchField(Fields):
+    KEY = auto()
+    PLACE = auto()
+    ROLE = auto()
+    CLASS = auto()
+    DISPATCH_KEYS = auto()
+    DTYPE = auto()
+    DEVICE_INDEX = auto()
+    ITEM_SIZE = auto()
+    EXTENT = auto()
+    DIMENSIONS = auto()
+    SHAPE = auto()
+    """The sizes, the strides, then the words that the tensor must hold."""
+    CONTENT_LENGTH = auto()
+
+
+class GroupField(Fields):
+    OPTIONS = auto()
+    OPTION_COUNT = auto()
+    CHANGED = auto()
+
+
+class OptionField(Fields):
+    KEY = auto()
+    EXPECTED = auto()
+    """The object that was read, zero if the group had none, or NEVER."""
+    NUMBER = auto()
+    """Zero, or where a float from LOW to below HIGH is put without asking Python."""
+    EXPECTED_NUMBER = auto()
+    LOW = auto()
+    HIGH = auto()
+
+
+NEVER = 1
+"""Expected in place of an object that can change from within, such as a list or a tensor."""

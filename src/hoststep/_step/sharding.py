@@ -1,0 +1,140 @@
+"""DTensors: the local shard that a kernel works on, and sums over the whole tensor."""
+
+import math
+import sys
+import zlib
+from collections import defaultdict
+from collections.abc import MutableSequence, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_sharded(tensor: object) -> bool:
+    if type(tensor) in _PLAIN:
+        return False
+    # Importing DTensor is slow, and whoever has one has done it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part. `to_local` would give the same, through autograd."""
+    if is_sharded(tensor):
+        tensor = tensor._local_tensor
+        if type(tensor).__name__ == "AsyncCollectiveTensor":  # As `redistribute` can leave it.
+            tensor = tensor.wait()
+    plain: Tensor = tensor
+    return plain
+
+
+def same_sharding(first: Any, second: Any) -> bool:
+    if is_sharded(first) and is_sharded(second):
+        return bool(
+            first.device_mesh == second.device_mesh and first.placements == second.placements
+        )
+    return not is_sharded(first) and not is_sharded(second)
+
+
+class Split(NamedTuple):
+    """The dimensions of a mesh over which a tensor is divided rather than replicated."""
+
+    mesh: Any
+    mesh_dims: tuple[int, ...]
+
+
+def split_of(tensor: Any) -> Split | None:
+    if not is_sharded(tensor):
+        return None
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError("a weight cannot have a Partial placement")
+    mesh = tensor.device_mesh
+    dims = [d for d, p in enumerate(tensor.placements) if not p.is_replicate() and mesh.size(d) > 1]
+    # A rank outside the mesh holds nothing, and belongs to none of its groups.
+    return Split(mesh, tuple(dims)) if dims and mesh.get_coordinate() is not None else None
+
+
+def shard_counts(tensor: Any) -> list[int]:
+    """Into how many parts each dimension is divided."""
+    counts = [1] * tensor.dim()
+    if split := split_of(tensor):
+        for mesh_dim in split.mesh_dims:
+            counts[tensor.placements[mesh_dim].dim] *= split.mesh.size(mesh_dim)
+    return counts
+
+
+def division(tensor: Any) -> list[int]:
+    """A number for each dimension. Tensors that agree on them have the same shards, in one order.
+
+    They are the shard counts, unless the tensor is divided in several rounds: two rounds of two
+    make other shards than one of four. Then a checksum of the rounds lies above the counts.
+    """
+    counts, split = shard_counts(tensor), split_of(tensor)
+    if split is None:
+        return counts
+    placements = [tensor.placements[mesh_dim] for mesh_dim in split.mesh_dims]
+    rounds = [
+        (placement.dim, split.mesh.size(mesh_dim), int(getattr(placement, "split_factor", 1)))
+        for placement, mesh_dim in zip(placements, split.mesh_dims, strict=True)
+    ]
+    if len(rounds) == 1 and rounds[0][-1] == 1:
+        return counts
+    return [count | zlib.crc32(repr(rounds).encode()) << 24 for count in counts]
+
+
+def largest_shard(tensor: Tensor) -> int:
+    """The most elements that any rank holds."""
+    return math.prod(
+        -(-size // n) for size, n in zip(tensor.shape, shard_counts(tensor), strict=True)
+    )
+
+
+def first_index(tensor: Any) -> int:
+    """The index of this shard's first element.
+
+    Shards of dimension 0 are ranges of the whole tensor. Others get a range of their own.
+    """
+    split = split_of(tensor)
+    if split is None:
+        return 0
+    placements = [tensor.placements[dim] for dim in split.mesh_dims]
+    by_rows = all(p.dim == 0 and not hasattr(p, "split_factor") for p in placements)
+    shard, first_row, rows = 0, 0, tensor.shape[0]
+    for dim in split.mesh_dims:
+        rank, ranks = split.mesh.get_local_rank(dim), split.mesh.size(dim)
+        shard = shard * ranks + rank
+        share = -(-rows // ranks)
+        skipped = min(rank * share, rows)
+        first_row, rows = first_row + skipped, min(share, rows - skipped)
+    return first_row * math.prod(tensor.shape[1:]) if by_rows else shard * largest_shard(tensor)
+
+
+def one_per_shard(like: Any, values: Tensor) -> Tensor:
+    """A DTensor on `like`'s mesh that lays each shard's 1-D `values`, of one length, end to end."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    placements = [Replicate() if p.is_replicate() else Shard(0) for p in like.placements]
+    return DTensor.from_local(values, like.device_mesh, placements, run_check=False).to(like.device)
+
+
+def add_across_ranks(
+    splits: Sequence[Split | None], sums: Sequence[MutableSequence[float]]
+) -> None:
+    """Turns shards' sums into whole tensors', with one collective for each way of splitting."""
+    members: dict[Split, list[int]] = defaultdict(list)
+    for index, split in enumerate(splits):
+        if split and sums[index]:
+            members[split].append(index)
+    for (mesh, mesh_dims), indices in members.items():
+        # The mesh's device type is the one that its backend takes, wherever the weights are.
+        flat = [term for index in indices for term in sums[index]]
+        terms = torch.tensor(flat, dtype=torch.float64, device=mesh.device_type)
+        for dim in mesh_dims:
+            torch.distributed.all_reduce(terms, group=mesh.get_group(dim))
+        totals = iter(terms.tolist())
+        for index in indices:
+            for place in range(len(sums[index])):
+                sums[index][place] = next(totals)

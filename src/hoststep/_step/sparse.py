@@ -1,0 +1,107 @@
+"""The part of a weight that a sparse gradient names. No work here grows with the weight."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hoststep._backends.cpu import distinct
+from hoststep._backends.memory import check_backed
+from hoststep._ir import BLOCK
+from hoststep._placement.layout import dense_strides, memory_order
+
+Index = tuple[Tensor, ...]
+
+
+def _distinct(numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each distinct number first comes, and which of those each number is."""
+    numbers, bits = numbers.contiguous(), (2 * len(numbers) + 1).bit_length()
+    table, (firsts, owners) = numbers.new_zeros(1 << bits), numbers.new_empty(2, len(numbers))
+    addresses = table.data_ptr(), bits, firsts.data_ptr(), owners.data_ptr()
+    return firsts[: distinct.entry_point()(numbers.data_ptr(), len(numbers), *addresses)], owners
+
+
+def named_entries(grad: Tensor) -> tuple[Index, Tensor]:
+    """A copy of the indices, each once, and their values.
+
+    Duplicates are added in the order in which they come, in at least fp32.
+    """
+    indices, values = grad._indices(), grad.detach()._values()
+    check_backed(indices, "its sparse gradient")
+    check_backed(values, "its sparse gradient")
+    for along, size in zip(indices, grad.shape, strict=False):
+        if len(along) and not 0 <= (ends := along.aminmax()).min.item() <= ends.max.item() < size:
+            raise ValueError(f"its sparse gradient has an index outside 0 to {size - 1}")
+    if not grad.is_cpu:
+        grad = grad.detach().coalesce()
+        return tuple(grad.indices().clone()), grad.values()
+    flat = indices[0] if len(indices) else indices.new_zeros(len(values))
+    for along, size in zip(indices[1:], grad.shape[1:], strict=False):
+        flat = flat * size + along
+    firsts, owners = _distinct(flat)
+    if len(firsts) < len(values):
+        repeats = (
+            torch.ones_like(owners, dtype=torch.bool).index_fill_(0, firsts, False).nonzero()[:, 0]
+        )
+        targets, which = _distinct(owners := owners[repeats])
+        targets, precise = owners[targets], torch.promote_types(values.dtype, torch.float32)
+        summed = values.index_select(0, firsts)
+        totals = summed.index_select(0, targets).to(precise)
+        totals.index_add_(0, which, values.index_select(0, repeats).to(precise))
+        values = summed.index_copy_(0, targets, totals.to(values.dtype))
+    return tuple(along.index_select(0, firsts) for along in indices), values.resolve_conj()
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Elements of a weight, and of all that has its shape, laid out as their gradient is."""
+
+    index: Index
+    blocks: Tensor | None = None
+    """With int8 state, whole blocks are selected."""
+    named: Tensor | None = None
+    """Then these are the elements that the gradient names."""
+
+    def _index_for(self, per_block: bool) -> Index:
+        return (self.blocks,) if per_block and self.blocks is not None else self.index
+
+    def take(self, tensor: Tensor, per_block: bool = False) -> Tensor:
+        return tensor.detach()[self._index_for(per_block)]
+
+    def put(self, tensor: Tensor, values: Tensor, per_block: bool = False) -> None:
+        tensor.detach()[self._index_for(per_block)] = values
+
+
+def whole_blocks(weight: Tensor, index: Index, values: Tensor) -> tuple[Selection, Tensor]:
+    """A block's scale serves all of it, so each block that is touched is decoded and encoded."""
+    order, device = memory_order(weight), values.device
+    strides, inner = dense_strides(weight.shape, order), values.shape[1:]
+    places = sum(along * stride for along, stride in zip(index, strides, strict=False))
+    places = torch.as_tensor(places).view(-1, *[1] * len(inner))
+    for dim, (size, stride) in enumerate(zip(inner, strides[len(index) :], strict=True)):
+        steps = torch.arange(size, device=device) * stride
+        places = places + steps.view(-1, *[1] * (len(inner) - 1 - dim))
+    blocks, which = (places // BLOCK).unique(return_inverse=True)
+    covered = (blocks[:, None] * BLOCK + torch.arange(BLOCK, device=device)).flatten()
+    covered = covered[covered < math.prod(weight.shape)]
+    spots = which * BLOCK + places % BLOCK
+    grad, named = values.new_zeros(len(covered)), values.new_zeros(len(covered), dtype=torch.bool)
+    grad[spots], named[spots] = values, True
+    unravelled = tuple(
+        covered // stride % max(size, 1) for stride, size in zip(strides, weight.shape, strict=True)
+    )
+    return Selection(unravelled, blocks, named), grad
+
+
+def made_dense(
+    grad: Tensor, index: Index, values: Tensor, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """The whole gradient, and on `device` a view that is True at the elements that it names."""
+    dense = values.new_zeros(grad.shape)
+    named = torch.zeros(grad.shape[: len(index)], dtype=torch.bool, device=device)
+    if len(values):
+        dense[index] = values if index else values[0]
+        named[tuple(along.to(device) for along in index)] = True
+    shape = (*grad.shape, 2) if grad.is_complex() else grad.shape
+    return dense, named.view((*named.shape, *[1] * (len(shape) - len(index)))).expand(shape)

@@ -1,0 +1,183 @@
+"""Which tensors make up one weight's state, and how kernels see them."""
+
+import math
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hoststep._formats import FLOAT_DTYPES, Format, Nearest, moment_format, weight_format
+from hoststep._ir import F32, F64, Buffer
+from hoststep._kernels import AVERAGE, Rule, Trace
+from hoststep._kernels.tracing.paths import formula_of
+from hoststep._placement.layout import dense_strides, memory_order
+from hoststep._step import sharding
+
+ORDINAL_KEY = "noise_ordinal"
+BLOCK_LAYOUT_KEY = "block_layout"
+RESIDUAL_KEY = "weight_residual"
+WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
+
+StateDict = dict[str, Any]
+States = MutableMapping[Tensor, StateDict]
+
+
+def raw(tensor: Tensor) -> Tensor:
+    """The local, real view that a kernel takes."""
+    tensor = sharding.local(tensor)
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
+
+
+def raw_buffer(tensor: Tensor, buffer: Buffer, elements: int) -> Tensor:
+    """Scales of a DTensor have the largest shard's length on every rank."""
+    if buffer.per_block and sharding.is_sharded(tensor):
+        return raw(tensor)[: buffer.length(elements)]
+    return raw(tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """The formats of one weight and its state. A moment is state with a value for each element,
+    a line has one for each row or column, and a cell is a single number.
+    """
+
+    rule: Rule
+    trace: Trace
+    switches: Mapping[str, frozenset[str]]
+    weight: Format
+    precise: torch.dtype
+    """That of the arithmetic."""
+    state_dtype: torch.dtype | None
+    averaged: bool
+
+    def format_of(self, name: str, refined: bool = True) -> Format:
+        declared = self.rule.states[name]
+        dtype = self.state_dtype if self.state_dtype and declared.narrow else self.precise
+        return moment_format(
+            dtype, not declared.nonnegative, fine=refined and name in self.trace.fine
+        )
+
+    def _used(self, *extents: str) -> tuple[str, ...]:
+        declared = self.rule.states.items()
+        return tuple(n for n, state in declared if state.per in extents and n in self.trace.states)
+
+    @cached_property
+    def moments(self) -> tuple[tuple[str, Format], ...]:
+        return tuple((name, self.format_of(name)) for name in self._used("element"))
+
+    @cached_property
+    def lines(self) -> tuple[str, ...]:
+        return self._used("row", "column")
+
+    @cached_property
+    def cells(self) -> tuple[str, ...]:
+        return "step", *self._used("tensor")
+
+    @cached_property
+    def residuals(self) -> tuple[Buffer, ...]:
+        return self.weight.buffers("weight")[1:]
+
+    @cached_property
+    def average(self) -> Buffer:
+        return Nearest(self.precise).buffers(AVERAGE)[0]
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """In the order of the update kernel's. Their names are state keys."""
+        moments = (buffer for name, format in self.moments for buffer in format.buffers(name))
+        return *self.residuals, *moments, *[self.average] * self.averaged
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """All that a step needs of the state dict."""
+        layout = [BLOCK_LAYOUT_KEY] * self.has_blocks
+        return *(buffer.name for buffer in self.buffers), *self.cells, *self.lines, *layout
+
+    @cached_property
+    def optional(self) -> frozenset[str]:
+        """State that an option can switch on during a run."""
+        return frozenset().union(*self.switches.values())
+
+    @cached_property
+    def needs_count(self) -> bool:
+        """Otherwise other libraries save no step count, and one alone is no state."""
+        return self.trace.counts_steps and bool(self.trace.states.keys() - self.optional)
+
+    @cached_property
+    def takes_noise(self) -> bool:
+        return self.weight.takes_noise or any(format.takes_noise for _, format in self.moments)
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        return any(buffer.per_block for buffer in self.buffers)
+
+    @cached_property
+    def staged(self) -> bool:
+        """Whether the update takes more than one kernel."""
+        of_tensors = (formula_of(self.trace.states[name]) is None for name in self.cells[1:])
+        return self.trace.calls_torch or bool(self.lines) or any(of_tensors)
+
+
+@cache
+def _storage(rule: Rule, trace: Trace, switches: tuple[Any, ...], *others: Any) -> Storage:
+    return Storage(rule, trace, dict(switches), *others)
+
+
+def precise_dtype(param: Tensor) -> torch.dtype:
+    return torch.float64 if param.dtype.to_real() is torch.float64 else torch.float32
+
+
+def storage_for(
+    param: Tensor, rule: Rule, options: Mapping[str, Any], outside: tuple[Any, ...] = ()
+) -> Storage:
+    if param.dtype not in WEIGHT_DTYPES:
+        names = ", ".join(str(dtype).removeprefix("torch.") for dtype in WEIGHT_DTYPES)
+        raise TypeError(f"its dtype is {param.dtype}, but must be one of {names}")
+    precise = precise_dtype(param)
+    trace, switches = rule.trace(
+        options, param.dim(), F64 if precise is torch.float64 else F32, outside
+    )
+    weight = weight_format(param.dtype.to_real(), options["rounding"])
+    averaged = options["ema_decay"] is not None
+    return _storage(rule, trace, switches, weight, precise, options["state_dtype"], averaged)
+
+
+def state_device(param: Tensor, options: Mapping[str, Any]) -> torch.device:
+    return torch.device("cpu") if options["offload"] else param.device
+
+
+def expected_form(param: Tensor, buffer: Buffer) -> tuple[torch.dtype, tuple[int, ...]]:
+    """The dtype and the whole shape of the state tensor that holds `buffer`."""
+    if buffer.per_block:
+        shards = math.prod(sharding.shard_counts(param))
+        elements = sharding.largest_shard(param) * (2 if param.is_complex() else 1)
+        return buffer.dtype, (shards * buffer.length(elements),)
+    if not param.is_complex():
+        return buffer.dtype, tuple(param.shape)
+    if buffer.dtype in (torch.float32, torch.float64):
+        return buffer.dtype.to_complex(), tuple(param.shape)
+    return buffer.dtype, (*param.shape, 2)  # torch has no complex type this narrow.
+
+
+def allocate(param: Tensor, buffer: Buffer, device: torch.device) -> Tensor:
+    """Uninitialised, and laid out and sharded as `param` is."""
+    dtype, shape = expected_form(param, buffer)
+    sharded = sharding.is_sharded(param)
+    # Whatever mode the first step runs in, later ones must be able to write this.
+    with torch.inference_mode(False):
+        if buffer.per_block:
+            length = shape[0] // math.prod(sharding.shard_counts(param))
+            scales = torch.zeros(length, dtype=dtype, device=device)
+            return sharding.one_per_shard(param, scales) if sharded else scales
+        if sharded:
+            return torch.empty_like(param, dtype=dtype)
+        order = memory_order(param) + tuple(range(param.dim(), len(shape)))
+        return torch.empty_strided(shape, dense_strides(shape, order), dtype=dtype, device=device)
+
+
+def block_layout(param: Tensor) -> list[list[int]]:
+    """What decides which elements share a scale: each dimension's place in memory, and shards."""
+    return [list(memory_order(sharding.local(param))), sharding.division(param)]

@@ -1,0 +1,124 @@
+"""What `rollback()` needs. The update kernel itself writes the old values to the backups."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from hoststep._placement.checks import Naming, check_addressable, check_writable
+from hoststep._step import sharding
+from hoststep._step.parameter import ParameterSlot
+from hoststep._step.sparse import Selection
+from hoststep._step.storage import StateDict, States, Storage, raw, raw_buffer
+
+ABSENT = object()
+
+
+def trade(slot: ParameterSlot, state: StateDict) -> None:
+    """Each state tensor stays the same object."""
+    first = len(slot.row.kernel.buffers) - len(slot.backups)
+    for place, (buffer, backup) in enumerate(
+        zip(slot.storage.buffers, slot.backups[1:], strict=True), first + 1
+    ):
+        tensor = state[buffer.name]
+        tensor.data, backup.data = backup.data, tensor.data
+        slot.row.addresses[place] = backup.data_ptr()
+
+
+@dataclass
+class Entry:
+    """One slot's past. It keeps none of the state that the step has left."""
+
+    name: str
+    param: Tensor
+    storage: Storage
+    shape: torch.Size
+    selection: Selection | None
+    cells: dict[str, float]
+    lines: dict[str, Tensor]
+    replaced: StateDict
+    """What the step took out of the state dict, and ABSENT for each key that it added."""
+    backups: Sequence[Tensor] = ()
+
+    @staticmethod
+    def before(slot: ParameterSlot, state: StateDict, selection: Selection | None) -> "Entry":
+        storage, take = slot.storage, selection.take if selection else Tensor.clone
+        cells = {key: state[key].item() for key in storage.cells}
+        lines = {key: take(state[key].detach()) for key in storage.lines}
+        return Entry(
+            slot.name,
+            slot.weight,
+            storage,
+            slot.weight.shape,
+            selection,
+            cells,
+            lines,
+            {},
+            slot.backups,
+        )
+
+    def _targets(self, state: StateDict) -> list[tuple[Tensor, Tensor, bool]]:
+        """Each raw tensor, its old values, and whether it has one for each block."""
+        weight, buffers = raw(self.param), self.storage.buffers
+        tensors = [weight, *(raw_buffer(state[b.name], b, weight.numel()) for b in buffers)]
+        per_block = [False, *(buffer.per_block for buffer in buffers)]
+        lines = [(state[key], old, False) for key, old in self.lines.items()]
+        return [*zip(tensors, self.backups, per_block, strict=True), *lines]
+
+    def _is_intact(self, state: StateDict) -> bool:
+        tensors = [state.get(key) for key in self.storage.keys]
+        if self.param.shape != self.shape or not all(
+            isinstance(t, Tensor) and t.layout is torch.strided for t in tensors
+        ):
+            return False
+        elements = raw(self.param).numel()
+        lengths = [elements, *(buffer.length(elements) for buffer in self.storage.buffers)]
+        targets = self._targets(state)
+        return all(
+            now.dtype is old.dtype and (self.selection is not None or now.shape == old.shape)
+            for now, old, _ in targets
+        ) and all(
+            now.numel() == length for (now, _, _), length in zip(targets, lengths, strict=False)
+        )
+
+    def check(self, state: StateDict) -> None:
+        if not self._is_intact(state):
+            raise RuntimeError(
+                f"{self.name}: its shape, dtype or state has been changed since the step, "
+                "so the step cannot be rolled back"
+            )
+        with Naming(f"cannot roll back {self.name}"):
+            for key, tensor in [
+                ("weight", self.param),
+                *((key, state[key]) for key in self.storage.keys),
+            ]:
+                check_addressable(sharding.local(tensor), key)
+                check_writable(sharding.local(tensor), key)
+
+    def restore(self, states: States) -> None:
+        state = states[self.param]
+        for tensor, old, per_block in self._targets(state):
+            if self.selection is None:
+                tensor.detach().copy_(old)
+            else:
+                self.selection.put(tensor, old, per_block)
+        for key, number in self.cells.items():
+            state[key].data.fill_(number)  # As a step does, it leaves the version.
+        for key, old in self.replaced.items():
+            if old is ABSENT:
+                state.pop(key, None)
+            else:
+                state[key] = old
+        if not state:
+            del states[self.param]
+
+
+def roll_back(entries: Sequence[Entry], states: States) -> None:
+    for entry in entries:
+        entry.check(states.get(entry.param, {}))
+    with torch.no_grad():
+        for entry in reversed(entries):  # Last first, for weights that share memory.
+            entry.restore(states)
+        increment_version([entry.param for entry in entries])

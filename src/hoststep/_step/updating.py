@@ -1,0 +1,128 @@
+"""Takes a step that needs more than one launch: new state, backups, waves, shards or offload."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch.autograd.graph import increment_version
+
+from hoststep._backends import Row, Work, launch
+from hoststep._placement.checks import Naming
+from hoststep._placement.offload.pipeline import Offload
+from hoststep._step import sharding, undo
+from hoststep._step.mending import Mended
+from hoststep._step.parameter import ParameterSlot
+
+Factors = tuple[float, float]
+
+
+def check_scalars(step: Mended, factors: Factors) -> None:
+    slots = [step.table.slots[index] for index in step.active]
+    if faulty := launch([slot.row for slot in slots], Work.SCALARS, factors):
+        slots[faulty - 1].refuse(step.state_of(slots[faulty - 1]))
+
+
+def adopt_state(step: Mended, slot: ParameterSlot) -> dict[str, object]:
+    """Puts the slot's new state in the optimizer's. Gives what that replaced."""
+    new = step.new_states.pop(id(slot.weight), None)
+    if new is None:
+        return {}
+    state = step.states.setdefault(slot.weight, {})
+    old = {key: state.get(key, undo.ABSENT) for key in {**state, **new}}
+    for key in state.keys() - new.keys():
+        del state[key]
+    state.update(new)
+    return {key: value for key, value in old.items() if value is not new.get(key, undo.ABSENT)}
+
+
+class Updating:
+    """The caller holds signals back. A slot's bookkeeping follows its update at once."""
+
+    def __init__(self, step: Mended, factors: Factors, past: list[undo.Entry] | None) -> None:
+        """With `undo`, each slot's entry is appended to `past`."""
+        self._step, self._slots, self._factors, self._past = step, step.table.slots, factors, past
+        self._entries: dict[int, undo.Entry] = {}
+
+    def run(self) -> None:
+        step, slots = self._step, [self._slots[index] for index in self._step.active]
+        for index, slot in zip(step.active, slots, strict=True) if self._past is not None else ():
+            selection = step.gradients[index].selection if index in step.gradients else None
+            self._entries[index] = undo.Entry.before(slot, step.state_of(slot), selection)
+        # A DTensor, and a weight on a device, are not the tensors that kernels see.
+        unseen = [slot.weight for slot in slots if step.offload or sharding.is_sharded(slot.weight)]
+        increment_version(step.written + unseen)
+        shards = [slot for slot in slots if slot.split and slot.row.sums]
+        if shards:
+            launch([slot.row for slot in shards], Work.SUMS)
+            sharding.add_across_ranks([s.split for s in shards], [s.row.sums for s in shards])
+        if step.offload:
+            self._run_offloaded(step.offload)
+        else:
+            for wave in step.waves:
+                self._run_wave(wave)
+
+    def _run_wave(self, wave: Sequence[int]) -> None:
+        batches: dict[int, list[int]] = defaultdict(list)
+        for index in wave:
+            slot, given = self._slots[index], self._step.given[index]
+            if slot.stages and given:
+                with Naming(slot.name), torch.no_grad():
+                    backups = slot.run_stages(given, self._step.gradients[index], self._factors)
+                if index in self._entries:
+                    self._entries[index].backups = backups
+                self._finish([index])
+            else:
+                batches[Work.STEP & ~Work.SUMS if slot.split else Work.STEP].append(index)
+        for work, batch in batches.items():
+            launch([self._slots[index].row for index in batch], work, self._factors)
+            self._finish(batch)
+
+    def _finish(self, indices: Sequence[int]) -> None:
+        if self._past is None and not self._step.new_states:
+            return
+        for index in indices:
+            slot = self._slots[index]
+            replaced = adopt_state(self._step, slot)
+            if slot.trades:
+                undo.trade(slot, self._step.state_of(slot))
+            if self._past is not None:
+                self._entries[index].replaced = replaced
+                self._past.append(self._entries[index])
+
+    def _run_offloaded(self, offload: Offload) -> None:
+        step, slots = self._step, self._slots
+        whole = len(step.waves) > 1 or any(
+            slots[i].stages or slots[i].row.sums for i in step.active
+        )
+        if whole:
+            waves: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+            for number, wave in enumerate(step.waves):
+                for index in wave:
+                    ((_, stage),) = offload.stages(slots[index].weight, divisible=False)
+                    waves[stage][number].append(index)
+
+            def run_whole(stage: int) -> None:
+                for wave in waves[stage].values():
+                    self._run_wave(wave)
+
+            offload.update(run_whole, divisible=False)
+            return
+        pieces: dict[int, list[tuple[Row, int, int]]] = defaultdict(list)
+        for slot in (slots[index] for index in step.active):
+            stop = slot.row.elements
+            for start, stage in reversed(offload.stages(slot.weight, divisible=True)):
+                pieces[stage].append((slot.row, start, stop))
+                stop = start
+
+        def run_pieces(stage: int) -> None:
+            for row, start, stop in pieces[stage]:
+                row.span = start, stop
+            try:
+                launch([row for row, _, _ in pieces[stage]], Work.PASSES)
+            finally:
+                for row, _, _ in pieces[stage]:
+                    row.span = 0, row.elements
+
+        offload.update(run_pieces, divisible=True)
+        launch([slots[index].row for index in step.active], Work.CELLS)
+        self._finish(step.active)
