@@ -6,7 +6,7 @@ from typing import Any
 
 from hoststep._backends import Row
 from hoststep._backends.words import start_of, words
-from hoststep._step.probe.records import SlotField, Verdict
+from hoststep._step.probe.records import SLOT_WORDS, SlotField, Verdict
 from hoststep._step.probe.watches import Watch, Watches, shared_watches
 
 
@@ -21,7 +21,7 @@ class Slot:
 
     def __init__(self, name: str, weight: Any = None) -> None:
         self.name, self.weight = name, weight
-        self._record = words(len(SlotField))
+        self._record = words(SLOT_WORDS)
         self._record[SlotField.WEIGHT] = id(weight)
         self.address = start_of(self._record)
 
@@ -43,7 +43,7 @@ class Slot:
         self.row, self.norm_row, self.state_length = row, norm_row, state_length
         self.special = special or row.sycl_device is not None
         self.watches = shared_watches(tuple(watches))
-        memoryview(self._record)[:] = array(
+        memoryview(self._record)[: SlotField.HINTS] = array(
             "Q",
             (  # In the order of SlotField.
                 id(self.weight),

@@ -9,7 +9,6 @@ from operator import is_
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from hoststep._backends import Work, requested_target
 from hoststep._kernels import Rule
@@ -79,7 +78,7 @@ class Stepper:
         )
         self.skipped, self._past = factors is None, None
         if factors is not None:
-            increment_version(written)
+            table.bump(written)
             if faulty := table.launch(Work.STEP, *factors):
                 slot = table.slots[table.active()[faulty - 1]]
                 slot.refuse(states[slot.weight])

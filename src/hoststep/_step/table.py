@@ -1,10 +1,11 @@
 """Slots side by side: one native call probes them all, and one runs those with a gradient."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from hoststep._backends import launch_listed
 from hoststep._backends.words import start_of, words
@@ -48,9 +49,13 @@ class Table(Generic[_S]):
                 0,
             ),
         )
-        self._address, self._room = start_of(self._record), -1
+        self.address, self._room = start_of(self._record), -1
         probe = native.find()
         self._native = None if isinstance(probe, str) else probe.call
+        self.bump: Callable[[list[Tensor]], object] = (
+            increment_version if isinstance(probe, str) else probe.bump
+        )
+        """Tells autograd of the writes to tensors that have just been probed."""
 
     def probe(
         self, groups: Any, states: Any, given: Given | None, held: list[Any], written: list[Tensor]
@@ -66,7 +71,7 @@ class Table(Generic[_S]):
         if self._room != (most := Watches.most):
             self._spans = words(4 * most * len(self.slots) + 2)
             self._record[TableField.SPANS], self._room = start_of(self._spans), most
-        return self._native(self._address, groups, states, given, held, written)
+        return self._native(self.address, groups, states, given, held, written)
 
     def note(self, active: list[int], differing: list[int]) -> None:
         """Records what the plain probe found."""

@@ -2,6 +2,7 @@
 
 import struct
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from torch.autograd.graph import increment_version
 
 from hoststep._backends import Formulas, Work, launch, requested_target
 from hoststep._backends import Numbers as RowNumbers
+from hoststep._backends.cpu.jit import address_of
+from hoststep._backends.cpu.launch import Workshop, workshop
 from hoststep._backends.memory import check_backed
-from hoststep._backends.words import doubles
+from hoststep._backends.words import doubles, start_of
 from hoststep._formats import Flushed, Nearest
 from hoststep._ir import F64, Kernel, constant
 from hoststep._kernels import Update, formula_for, update_kernel
@@ -21,6 +24,7 @@ from hoststep._placement.checks import Naming, check_addressable
 from hoststep._step import sharding
 from hoststep._step.binding import bind
 from hoststep._step.norm import norm_row
+from hoststep._step.probe import native
 from hoststep._step.probe.records import Role, Verdict
 from hoststep._step.probe.watches import Form, Watch
 from hoststep._step.slot import Slot
@@ -131,6 +135,16 @@ class Updates:
     def __init__(self, contract: Contract, length: int) -> None:
         self._contract, self._target = contract, requested_target()
         self.table = Table([_Slot() for _ in range(length)])
+        self.ready_for: object = None
+
+    def make_ready(self, shop: Workshop) -> None:
+        """After a run of its one slot: lets `update` do both `prepare` and `run`, while it fits."""
+        if not isinstance(probe := native.find(), str):
+            numbers, launcher = start_of(self.table.slots[0].numbers), address_of(shop.call)
+            # In the order of CallField.
+            self._call = array("Q", (self.table.address, numbers, launcher, shop.address))
+            self.update, self.call = probe.update, start_of(self._call)
+            self.ready_for = shop, self._target
 
     def prepare(
         self, variants: Sequence[Variant], given: Given, name_of: Callable[[int], str]
@@ -141,7 +155,7 @@ class Updates:
             if slot.variant is not variant or target != self._target:
                 slot.forget()
                 slot.variant = variant
-        self._target = target
+        self._target, self.ready_for = target, None
         written: list[Tensor] = []
         verdict = table.probe(None, None, given, [], written)
         if not verdict:
@@ -220,9 +234,15 @@ def updates_for(
 
 
 def update_one(name: str, variant: Variant, tensors: tuple[Tensor, ...], numbers: Numbers) -> None:
+    """DeepSpeed calls its ops once for each tensor, so the usual case is one native call."""
     updates = updates_for(variant, tensors)
-    given: Given = [tensors]
-    updates.run(updates.prepare((variant,), given, lambda _: name), (numbers,), Work.IN_A_ROW)
+    shop = workshop()
+    if updates.ready_for != (shop, requested_target()) or updates.update(
+        updates.call, tensors, numbers
+    ):
+        given: Given = [tensors]
+        updates.run(updates.prepare((variant,), given, lambda _: name), (numbers,), Work.IN_A_ROW)
+        updates.make_ready(workshop())
 
 
 def update_lists(

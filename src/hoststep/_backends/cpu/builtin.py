@@ -22,6 +22,16 @@ class _MethodDef(ctypes.Structure):
 _definitions: list[_MethodDef] = []  # A builtin does not own its definition.
 
 
+def as_builtin(address: int) -> Callable[..., int]:
+    """For a function with CPython's fast calling convention."""
+    definition = _MethodDef(b"hoststep", address, _METH_FASTCALL)
+    _definitions.append(definition)
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
+    new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    builtin: Callable[..., int] = new_builtin(ctypes.byref(definition), None, None)
+    return builtin
+
+
 def _call(code: Function, result: str, name: str, argument: str = "") -> str:
     """Calls a function of CPython's stable ABI."""
     address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
@@ -47,10 +57,4 @@ def without_gil(address: int, target: Target) -> Callable[[bytes, int, int], int
     result = _call(code, "ptr", "PyLong_FromLongLong", f"i64 {status}")
 
     code.ending = f"ret ptr {result}"
-    source = code.text()
-    definition = _MethodDef(b"hoststep", jit.load(source, target)["builtin"], _METH_FASTCALL)
-    _definitions.append(definition)
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    new_builtin = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    builtin: Callable[[bytes, int, int], int] = new_builtin(ctypes.byref(definition), None, None)
-    return builtin
+    return as_builtin(jit.load(code.text(), target)["builtin"])

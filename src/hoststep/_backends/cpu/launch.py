@@ -2,13 +2,17 @@
 
 import ctypes
 import mmap
+import os
 import threading
 from array import array
+
+import torch
 
 from hoststep._backends.cpu import carrying, driver, openmp, strided
 from hoststep._backends.cpu.driver import CHUNK
 from hoststep._backends.cpu.targets import choose_target
 from hoststep._backends.cpu.threads import choose_threads
+from hoststep._backends.environment import watcher
 from hoststep._backends.words import start_of, words
 
 _needs = (0, False)
@@ -27,8 +31,7 @@ class Workshop:
     """What one Python thread's launches share. Only the pages that are used take memory."""
 
     def __init__(self, threads: int) -> None:
-        self.threads, self.needs = threads, _needs
-        buffers, carries = self.needs
+        buffers, carries = _needs
         runtime = openmp.find_runtime()
         self.call = driver.entry_point(
             choose_target("generic"), runtime.route if runtime else "gomp"
@@ -46,15 +49,28 @@ class Workshop:
 
 
 class _PerThread(threading.local):
-    workshop: Workshop | None = None
+    workshop: Workshop
+    circumstances: object = None
+    """Those under which `workshop` is known to be the right one."""
 
 
 _per_thread = _PerThread()
+_threads_variable, _ranks_variable = watcher("HOSTSTEP_NUM_THREADS"), watcher("LOCAL_WORLD_SIZE")
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: vars(_per_thread).clear())
+
+
+def workshop() -> Workshop:
+    circumstances = _threads_variable(), _ranks_variable(), torch.get_num_threads(), _needs
+    if circumstances != _per_thread.circumstances:
+        _per_thread.circumstances = None
+        _per_thread.workshop = Workshop(choose_threads().number)
+        _per_thread.circumstances = circumstances
+    return _per_thread.workshop
 
 
 def launch_listed(rows: int, count: int, work: int, grad_factor: float, clip_factor: float) -> int:
     """`launch`, for an array of the addresses of rows that all run on the CPU."""
-    threads, workshop = choose_threads().number, _per_thread.workshop
-    if workshop is None or workshop.threads != threads or workshop.needs is not _needs:
-        workshop = _per_thread.workshop = Workshop(threads)
-    return workshop.call(workshop.address, rows, count, work, grad_factor, clip_factor)
+    shop = workshop()
+    return shop.call(shop.address, rows, count, work, grad_factor, clip_factor)

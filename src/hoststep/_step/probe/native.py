@@ -11,11 +11,16 @@ import torch
 from torch import Tensor
 
 from hoststep._backends.cpu import jit
+from hoststep._backends.cpu.builtin import as_builtin
 from hoststep._backends.cpu.targets import choose_target
 from hoststep._step.probe import source
 
 _LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _MOST_HANDLE_WORDS = 32
+_POINTERS_IN_HANDLE = 8
+_COUNTER_HALF_WORDS = 6
+_TELLING_VERSION = 7
+_LEAST_ADDRESS = 1 << 16
 
 
 def _word(address: int, index: int) -> int:
@@ -30,13 +35,31 @@ def _offset(name: str, limit: int, samples: list[tuple[int, int]]) -> int:
     raise LookupError(f"{name} is not where it was looked for")
 
 
+def _version_offsets() -> tuple[int, int]:
+    """A view shares its tensor's version counter and its storage, and `.data` only the storage."""
+    tensor = torch.ones(1, device="cpu")
+    for _ in range(_TELLING_VERSION):
+        tensor.add_(1)
+    kin = tensor, tensor.detach(), tensor.data
+    for index in range(_POINTERS_IN_HANDLE):
+        own, shared, other = (_word(relative._cdata, index) for relative in kin)
+        if own == shared != other and other and min(own, other) > _LEAST_ADDRESS:
+            versions = [
+                list((ctypes.c_uint32 * _COUNTER_HALF_WORDS).from_address(at))
+                for at in (own, other)
+            ]
+            return index, list(zip(*versions, strict=True)).index((tensor._version, 0))
+    raise LookupError("a tensor's version is not where it was looked for")
+
+
 class NativeProbe:
     """Making one raises if this torch or Python does not hold things as Python reports them."""
 
     def __init__(self) -> None:
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), torch.inference_mode(False):
             plain = torch.ones(2, dtype=torch.complex64, device="cpu")
             tensors: list[Any] = [plain, plain.conj(), plain.conj().imag]
+            versions = _version_offsets()
         words = object.__basicsize__ // 8
         self._offsets = source.Offsets(
             _offset("an object's class", words, [(id(x), id(type(x))) for x in (plain, 0.5, "")]),
@@ -46,6 +69,7 @@ class NativeProbe:
                 _MOST_HANDLE_WORDS,
                 [(t._cdata, torch._C._dispatch_keys(t).raw_repr()) for t in tensors],
             ),
+            *versions,
         )
         if hash(plain) != id(plain):
             raise LookupError("a tensor's hash is not its id")
@@ -55,9 +79,13 @@ class NativeProbe:
         self._torch = ctypes.CDLL(str(library))
         jit.link(self._torch, source.TORCH_FUNCTIONS)
         jit.link(ctypes.pythonapi, source.PYTHON_FUNCTIONS)
-        address = jit.load(source.source(self._offsets), choose_target("generic"))["probe"]
+        entries = jit.load(source.source(self._offsets), choose_target("generic"))
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.py_object] * 5)
-        self.call: Callable[..., int] = signature(address)
+        self.call: Callable[..., int] = signature(entries["probe"])
+        self.bump: Callable[[list[Tensor]], object] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
+            entries["bump_all"]
+        )
+        self.update: Callable[..., int] = as_builtin(entries["update"])
         self.dtype_code = cache(self._dtype_code)
 
     def dispatch_keys(self, tensor: Tensor) -> int:
@@ -75,5 +103,5 @@ def find() -> NativeProbe | str:
     """The probe, or why there is none."""
     try:
         return NativeProbe()
-    except (AttributeError, LookupError, OSError) as error:
+    except (AttributeError, LookupError, OSError, ValueError) as error:
         return str(error)

@@ -56,6 +56,21 @@ class SlotField(Fields):
     NORM_ADDRESS = auto()
     """Zero, or a second place for the gradient's address."""
     VERDICT = auto()
+    HINTS = auto()
+    """Where objects were at the last step, so that they can be prefetched. Never dereferenced."""
+
+
+HINTED_WATCHES, HINTS_EACH = 6, 4
+SLOT_WORDS = SlotField.HINTS + HINTS_EACH * (1 + HINTED_WATCHES)
+
+
+class CallField(Fields):
+    """For the one native call that probes a table of one slot, and updates it."""
+
+    TABLE = auto()
+    NUMBERS = auto()
+    LAUNCH = auto()
+    WORKSHOP = auto()
 
 
 class WatchField(Fields):

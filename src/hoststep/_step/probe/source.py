@@ -5,9 +5,14 @@ It trusts nothing from the step before: each object is found afresh, and compare
 
 from typing import NamedTuple
 
+from hoststep._backends import Work
 from hoststep._backends.cpu import jit
 from hoststep._backends.llvm_text import Function, module
 from hoststep._step.probe.records import (
+    HINTED_WATCHES,
+    HINTS_EACH,
+    SLOT_WORDS,
+    CallField,
     GroupField,
     OptionField,
     Role,
@@ -20,10 +25,15 @@ from hoststep._step.probe.records import (
 PYTHON_FUNCTIONS = (
     "PyDict_GetItem",
     "PyDict_Size",
+    "PyErr_Occurred",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
     "PyFloat_AsDouble",
     "PyList_Append",
     "PyList_GetItem",
     "PyList_Size",
+    "PyLong_AsVoidPtr",
+    "PyLong_FromLongLong",
     "PyObject_GetAttr",
     "PyTuple_GetItem",
     "PyTuple_Size",
@@ -42,6 +52,9 @@ _SHIM = (
 )
 TORCH_FUNCTIONS = tuple(f"aoti_torch_get_{name}" for name in _SHIM)
 _GRAD, _PARAMS = "grad", "params"
+_LINE = 64
+_SLOTS_AHEAD = 2
+_STORAGE_IN_HANDLE, _KEYS_IN_DICT = 2, 4  # Only for prefetching, so it does no harm if they move.
 _FITS, _DIFFERS, _ABSENT, _FAILED = 0, 1, 2, -1
 
 
@@ -51,6 +64,9 @@ class Offsets(NamedTuple):
     type_in_object: int
     handle_in_tensor: int
     keys_in_handle: int
+    counter_in_handle: int
+    version_in_counter: int
+    """In 32-bit words."""
 
 
 def _function(name: str, parameters: str, linkage: str = "internal") -> Function:
@@ -143,10 +159,55 @@ def _check_tensor(offsets: Offsets) -> Function:
 
 def _keep(code: Function, keeper: str, thing: str) -> str:
     """Whether that failed."""
-    return code.let(f"icmp ne i32 {_python(code, 'i32', 'PyList_Append', keeper, thing)}, 0")
+    failed = code.variable("i32", 0)
+    with code.when(code.let(f"icmp ne ptr {keeper}, null")):
+        code.write("i32", _python(code, "i32", "PyList_Append", keeper, thing), failed)
+    return code.let(f"icmp ne i32 {code.read('i32', failed)}, 0")
 
 
-def _check_slot() -> Function:
+def _hints(code: Function, slot: str, index: str | int) -> str:
+    """The first are for the state dict, and the next for each watch."""
+    return code.element(f"[{HINTS_EACH} x ptr]", code.element("ptr", slot, SlotField.HINTS), index)
+
+
+def _leave_hints(code: Function, index: str, tensor: str, offsets: Offsets) -> None:
+    with code.when(code.integer("icmp slt", index, HINTED_WATCHES)):
+        hints = _hints(code, "%slot", code.integer("add", index, 1))
+        handle = code.read("ptr", tensor, offsets.handle_in_tensor)
+        inside = (
+            code.read("ptr", handle, i) for i in (_STORAGE_IN_HANDLE, offsets.counter_in_handle)
+        )
+        for place, hint in enumerate((tensor, handle, *inside)):
+            code.write("ptr", hint, hints, place)
+
+
+def _prefetch(code: Function, address: str, size: int = 1) -> None:
+    for offset in range(0, size, _LINE):
+        line, manner = code.element("i8", address, offset), (("i32", 0), ("i32", 3), ("i32", 1))
+        code.call("void", "llvm.prefetch.p0", ("ptr", line), *manner)
+
+
+def _prefetch_slots(code: Function, slots: str, index: str, count: str, offsets: Offsets) -> None:
+    """After a pass over the weights, a slot's objects are some forty lines out of the cache."""
+    near, far = (
+        code.read(
+            "ptr", slots, code.smaller(code.integer("add", index, n), code.integer("sub", count, 1))
+        )
+        for n in (_SLOTS_AHEAD, 2 * _SLOTS_AHEAD)
+    )
+    _prefetch(code, far, 8 * SLOT_WORDS + _LINE)
+    for field, size in (SlotField.ROW, 3 * _LINE), (SlotField.ADDRESSES, 2 * _LINE):
+        _prefetch(code, code.read("ptr", near, field), size)
+    for place, size in enumerate((_LINE, 3 * _LINE)):
+        _prefetch(code, code.read("ptr", _hints(code, near, 0), place), size)
+    watches = code.smaller(code.read("i64", near, SlotField.WATCH_COUNT), HINTED_WATCHES)
+    with code.loop(0, watches) as watch:
+        hints = _hints(code, near, code.integer("add", watch, 1))
+        for place, size in enumerate((1, 8 * offsets.keys_in_handle + _LINE, 2 * _LINE, 1)):
+            _prefetch(code, code.read("ptr", hints, place), size)
+
+
+def _check_slot(offsets: Offsets) -> Function:
     """Appends each tensor's first and last byte, doubled and marked if written, at `cursor`."""
     code = _function(
         "check_slot", "ptr %slot, ptr %states, ptr %given, ptr %held, ptr %written, ptr %cursor"
@@ -197,6 +258,7 @@ def _check_slot() -> Function:
         place = code.element("i64", addresses, code.read("i64", watch, WatchField.PLACE))
         outcome = code.let(f"call i64 @check_tensor(ptr {watch}, ptr {found}, ptr {place})")
         _require(code, code.integer("icmp eq", outcome, _FITS))
+        _leave_hints(code, index, found, offsets)
         keeper = code.choose(
             code.integer("icmp eq", role, Role.WRITTEN), "%written", "%held", "ptr"
         )
@@ -218,6 +280,10 @@ def _check_slot() -> Function:
                 "icmp eq", _python(code, "i64", "PyDict_Size", code.read("ptr", state)), length
             ),
         )
+        for which, hint in enumerate(
+            (found := code.read("ptr", state), code.read("ptr", found, _KEYS_IN_DICT))
+        ):
+            code.write("ptr", hint, _hints(code, "%slot", 0), which)
     code.ending = f"ret i64 {_FITS}"
     return code
 
@@ -364,7 +430,13 @@ def _check_overlap() -> Function:
     return code
 
 
-def _probe() -> Function:
+def _overlap(code: Function, spans: str, cursor: str) -> str:
+    ends = (code.let(f"ptrtoint ptr {end} to i64") for end in (code.read("ptr", cursor), spans))
+    count = code.integer("lshr", code.integer("sub", *ends), 4)
+    return code.let(f"call i64 @check_overlap(ptr {spans}, i64 {count})")
+
+
+def _probe(offsets: Offsets) -> Function:
     code = _function(
         "probe",
         "ptr %table, ptr %groups, ptr %states, ptr %given, ptr %held, ptr %written",
@@ -385,8 +457,13 @@ def _probe() -> Function:
     )
     code.write("i64", 0, active)
     code.write("i64", 0, differing)
-    with code.loop(0, code.read("i64", "%table", TableField.SLOT_COUNT)) as index:
-        slot = code.read("ptr", code.read("ptr", "%table", TableField.SLOTS), index)
+    slots, total = (
+        code.read("ptr", "%table", TableField.SLOTS),
+        code.read("i64", "%table", TableField.SLOT_COUNT),
+    )
+    with code.loop(0, total) as index:
+        slot = code.read("ptr", slots, index)
+        _prefetch_slots(code, slots, index, total, offsets)
         given = code.variable("ptr", "%given")
         with code.when(code.let(f"icmp ne ptr %given, {_object(None)}")):
             code.write("ptr", _item(code, "List", "%given", index), given)
@@ -404,14 +481,88 @@ def _probe() -> Function:
     code.give_back(
         code.integer("icmp ne", code.read("i64", differing), 0), f"i64 {Verdict.DIFFERS}"
     )
-    ends = (code.let(f"ptrtoint ptr {end} to i64") for end in (code.read("ptr", cursor), spans))
-    count = code.integer("lshr", code.integer("sub", *ends), 4)
-    tangled = code.let(f"call i64 @check_overlap(ptr {spans}, i64 {count})")
+    tangled = _overlap(code, spans, cursor)
     code.ending = f"ret i64 {code.integer('or', code.read('i64', verdict), tangled)}"
     return code
 
 
+def _bump(offsets: Offsets) -> Function:
+    """For a tensor that has been probed. An inference tensor has no version."""
+    code = _function("bump", "ptr %tensor")
+    counter = code.read(
+        "ptr", code.read("ptr", "%tensor", offsets.handle_in_tensor), offsets.counter_in_handle
+    )
+    with code.when(code.let(f"icmp ne ptr {counter}, null")):
+        code.let(
+            f"atomicrmw add ptr {code.element('i32', counter, offsets.version_in_counter)}, i32 1 monotonic"
+        )
+    code.ending = "ret i64 0"
+    return code
+
+
+def _bump_all() -> Function:
+    code = _function("bump_all", "ptr %written", "external")
+    with code.loop(0, _python(code, "i64", "PyList_Size", "%written")) as index:
+        code.let(f"call i64 @bump(ptr {_item(code, 'List', '%written', index)})")
+    code.ending = "ret i64 0"
+    return code
+
+
+def _update_one() -> Function:
+    """Gives a verdict, and with zero has updated. The tuple keeps the tensors alive."""
+    code = _function("update_one", "ptr %call, ptr %tensors, ptr %numbers")
+    table = code.read("ptr", "%call", CallField.TABLE)
+    slot = code.read("ptr", code.read("ptr", table, TableField.SLOTS))
+    spans = code.read("ptr", table, TableField.SPANS)
+    cursor = code.variable("ptr", spans)
+    arguments = slot, _object(None), "%tensors", "null", "null", cursor
+    outcome = code.let(f"call i64 @check_slot({', '.join(f'ptr {x}' for x in arguments)})")
+    _require(code, code.integer("icmp eq", outcome, _FITS), Verdict.DIFFERS)
+    verdict = code.integer(
+        "or", _overlap(code, spans, cursor), code.read("i64", slot, SlotField.VERDICT)
+    )
+    code.give_back(code.integer("icmp ne", verdict, 0), f"i64 {verdict}")
+    with code.loop(0, _python(code, "i64", "PyTuple_Size", "%numbers")) as index:
+        number = _python(
+            code, "double", "PyFloat_AsDouble", _item(code, "Tuple", "%numbers", index)
+        )
+        code.write("double", number, code.read("ptr", "%call", CallField.NUMBERS), index)
+    _require(code, _same(code, _python(code, "ptr", "PyErr_Occurred"), "null"), _FAILED)
+    with code.loop(0, code.read("i64", slot, SlotField.WATCH_COUNT)) as index:
+        watch = code.element(
+            f"[{len(WatchField)} x i64]", code.read("ptr", slot, SlotField.WATCHES), index
+        )
+        with code.when(
+            code.integer("icmp eq", code.read("i64", watch, WatchField.ROLE), Role.WRITTEN)
+        ):
+            code.let(f"call i64 @bump(ptr {_item(code, 'Tuple', '%tensors', index)})")
+    launch, workshop = (
+        code.read("ptr", "%call", f) for f in (CallField.LAUNCH, CallField.WORKSHOP)
+    )
+    rows, work = code.element("ptr", slot, SlotField.ROW), Work.STEP | Work.IN_A_ROW
+    thread = _python(code, "ptr", "PyEval_SaveThread")
+    job = f"ptr {workshop}, ptr {rows}, i64 1, i64 {work}, double 1.0, double 1.0"
+    code.let(f"call i64 {launch}({job})")
+    _python(code, "void", "PyEval_RestoreThread", thread)
+    code.ending = "ret i64 0"
+    return code
+
+
+def _update_builtin() -> Function:
+    code = Function(f"define ptr @update(ptr %self, ptr %arguments, i64 %count) {jit.ATTRIBUTES}")
+    address, tensors, numbers = (code.read("ptr", "%arguments", index) for index in range(3))
+    call = _python(code, "ptr", "PyLong_AsVoidPtr", address)
+    verdict = code.let(f"call i64 @update_one(ptr {call}, ptr {tensors}, ptr {numbers})")
+    code.give_back(
+        code.let(f"icmp ne ptr {_python(code, 'ptr', 'PyErr_Occurred')}, null"), "ptr null"
+    )
+    code.ending = f"ret ptr {code.call('ptr', 'PyLong_FromLongLong', ('i64', verdict))}"
+    return code
+
+
 def source(offsets: Offsets) -> str:
+    """@probe and @bump_all for ctypes, and @update for a builtin."""
+    checks = _check_groups(offsets), _check_slot(offsets), _check_tensor(offsets), _check_overlap()
     return module(
-        _probe(), _check_groups(offsets), _check_slot(), _check_tensor(offsets), _check_overlap()
+        _probe(offsets), _bump_all(), _update_builtin(), _update_one(), _bump(offsets), *checks
     )
