@@ -13,7 +13,7 @@ from torch import Tensor
 from hoststep._backends.cpu import jit
 from hoststep._backends.cpu.builtin import as_builtin
 from hoststep._backends.cpu.targets import choose_target
-from hoststep._step.probe import source
+from hoststep._step.probe.native import objects, source
 
 _LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _MOST_HANDLE_WORDS = 32
@@ -61,7 +61,7 @@ class NativeProbe:
             tensors: list[Any] = [plain, plain.conj(), plain.conj().imag]
             versions = _version_offsets()
         words = object.__basicsize__ // 8
-        self._offsets = source.Offsets(
+        self._offsets = objects.Offsets(
             _offset("an object's class", words, [(id(x), id(type(x))) for x in (plain, 0.5, "")]),
             _offset("a tensor's handle", words + 2, [(id(t), t._cdata) for t in tensors]),
             _offset(
@@ -77,8 +77,8 @@ class NativeProbe:
             Path(torch.__file__).parent / "lib" / _LIBRARIES.get(sys.platform, "libtorch_cpu.so")
         )
         self._torch = ctypes.CDLL(str(library))
-        jit.link(self._torch, source.TORCH_FUNCTIONS)
-        jit.link(ctypes.pythonapi, source.PYTHON_FUNCTIONS)
+        jit.link(self._torch, objects.TORCH_FUNCTIONS)
+        jit.link(ctypes.pythonapi, objects.PYTHON_FUNCTIONS)
         entries = jit.load(source.source(self._offsets), choose_target("generic"))
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.py_object] * 5)
         self.call: Callable[..., int] = signature(entries["probe"])

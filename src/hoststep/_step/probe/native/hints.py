@@ -1,0 +1,63 @@
+"""Prefetches the objects that the probe will come to, from where they were at the last step."""
+
+from hoststep._backends.llvm_text import Function
+from hoststep._step.probe.native.objects import (
+    Offsets,
+)
+from hoststep._step.probe.records import (
+    HINTED_WATCHES,
+    HINTS_EACH,
+    SLOT_WORDS,
+    SlotField,
+)
+
+_LINE = 64
+_SLOTS_AHEAD = 2
+_STORAGE_IN_HANDLE, _KEYS_IN_DICT = 2, 4  # Only for prefetching, so it does no harm if they move.
+
+
+def _hints(code: Function, slot: str, index: str | int) -> str:
+    """The first are for the state dict, and the next for each watch."""
+    return code.element(f"[{HINTS_EACH} x ptr]", code.element("ptr", slot, SlotField.HINTS), index)
+
+
+def leave_hints(code: Function, index: str, tensor: str, offsets: Offsets) -> None:
+    with code.when(code.integer("icmp slt", index, HINTED_WATCHES)):
+        hints = _hints(code, "%slot", code.integer("add", index, 1))
+        handle = code.read("ptr", tensor, offsets.handle_in_tensor)
+        inside = (
+            code.read("ptr", handle, i) for i in (_STORAGE_IN_HANDLE, offsets.counter_in_handle)
+        )
+        for place, hint in enumerate((tensor, handle, *inside)):
+            code.write("ptr", hint, hints, place)
+
+
+def leave_state_hints(code: Function, state: str) -> None:
+    for place, hint in enumerate((state, code.read("ptr", state, _KEYS_IN_DICT))):
+        code.write("ptr", hint, _hints(code, "%slot", 0), place)
+
+
+def _prefetch(code: Function, address: str, size: int = 1) -> None:
+    for offset in range(0, size, _LINE):
+        line, manner = code.element("i8", address, offset), (("i32", 0), ("i32", 3), ("i32", 1))
+        code.call("void", "llvm.prefetch.p0", ("ptr", line), *manner)
+
+
+def prefetch_slots(code: Function, slots: str, index: str, count: str, offsets: Offsets) -> None:
+    """After a pass over the weights, a slot's objects are some forty lines out of the cache."""
+    near, far = (
+        code.read(
+            "ptr", slots, code.smaller(code.integer("add", index, n), code.integer("sub", count, 1))
+        )
+        for n in (_SLOTS_AHEAD, 2 * _SLOTS_AHEAD)
+    )
+    _prefetch(code, far, 8 * SLOT_WORDS + _LINE)
+    for field, size in (SlotField.ROW, 3 * _LINE), (SlotField.ADDRESSES, 2 * _LINE):
+        _prefetch(code, code.read("ptr", near, field), size)
+    for place, size in enumerate((_LINE, 3 * _LINE)):
+        _prefetch(code, code.read("ptr", _hints(code, near, 0), place), size)
+    watches = code.smaller(code.read("i64", near, SlotField.WATCH_COUNT), HINTED_WATCHES)
+    with code.loop(0, watches) as watch:
+        hints = _hints(code, near, code.integer("add", watch, 1))
+        for place, size in enumerate((1, 8 * offsets.keys_in_handle + _LINE, 2 * _LINE, 1)):
+            _prefetch(code, code.read("ptr", hints, place), size)

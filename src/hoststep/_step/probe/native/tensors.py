@@ -1,0 +1,161 @@
+"""The native probe's check of a slot's tensors, through torch's C shim.
+
+It trusts nothing from the step before: each object is found afresh, and compared with its watch.
+"""
+
+from hoststep._backends.llvm_text import Function
+from hoststep._step.probe.native.hints import leave_hints, leave_state_hints
+from hoststep._step.probe.native.objects import (
+    ABSENT,
+    DIFFERS,
+    FAILED,
+    FITS,
+    Offsets,
+    c_call,
+    function,
+    item_of,
+    keep,
+    known,
+    require,
+    same,
+)
+from hoststep._step.probe.records import (
+    Role,
+    SlotField,
+    WatchField,
+)
+
+_GRAD = "grad"
+
+
+def check_tensor(offsets: Offsets) -> Function:
+    """Writes the tensor's address if it fits its watch."""
+    code = function("check_tensor", "ptr %watch, ptr %tensor, ptr %address")
+    answer = code.variable("i64")
+
+    def expect(found: str, field: WatchField, type: str = "i64") -> None:
+        wanted = code.read("i64", "%watch", field)
+        found = found if type == "i64" else code.let(f"sext {type} {found} to i64")
+        require(code, code.integer("icmp eq", found, wanted))
+
+    def ask(name: str, type: str = "i64") -> str:
+        failed = c_call(code, "i32", f"aoti_torch_get_{name}", handle, answer)
+        require(code, code.let(f"icmp eq i32 {failed}, 0"))
+        return code.read(type, answer)
+
+    def expect_words(found: str, wanted: str, length: str) -> None:
+        with code.loop(0, length) as index:
+            pair = (code.read("i64", words, index) for words in (found, wanted))
+            require(code, code.integer("icmp eq", *pair))
+
+    code.give_back(same(code, "%tensor", "null"), f"i64 {DIFFERS}")
+    expect(code.read("i64", "%tensor", offsets.type_in_object), WatchField.CLASS)
+    handle = code.element("ptr", "%tensor", offsets.handle_in_tensor)
+    # The keys tell the kind of device, the layout, and every lazy or storage-less kind of tensor.
+    keys = code.read("i64", code.read("ptr", handle), offsets.keys_in_handle)
+    expect(keys, WatchField.DISPATCH_KEYS)
+    expect(ask("dtype", "i32"), WatchField.DTYPE, "i32")
+    with code.when(
+        code.integer("icmp sge", code.read("i64", "%watch", WatchField.DEVICE_INDEX), 0)
+    ):
+        expect(ask("device_index", "i32"), WatchField.DEVICE_INDEX, "i32")
+    dimensions, shape = ask("dim"), code.read("ptr", "%watch", WatchField.SHAPE)
+    expect(dimensions, WatchField.DIMENSIONS)
+    strides = code.element("i64", shape, dimensions)
+    expect_words(ask("sizes", "ptr"), shape, dimensions)
+    expect_words(ask("strides", "ptr"), strides, dimensions)
+    extent = code.read("i64", "%watch", WatchField.EXTENT)
+    code.write("i64", 0, "%address")
+    with code.when(code.integer("icmp ne", extent, 0)):
+        # An address alone proves nothing: a storage that has shrunk can lie where a larger one did.
+        item_size = code.read("i64", "%watch", WatchField.ITEM_SIZE)
+        start = code.integer("mul", ask("storage_offset"), item_size)
+        require(
+            code, code.integer("icmp sle", code.integer("add", start, extent), ask("storage_size"))
+        )
+        address = ask("data_ptr")
+        require(code, code.integer("icmp ugt", address, start))
+        code.write("i64", address, "%address")
+        content, length = (
+            code.element("i64", strides, dimensions),
+            code.read("i64", "%watch", WatchField.CONTENT_LENGTH),
+        )
+        expect_words(code.read("ptr", "%address"), content, length)
+    code.ending = f"ret i64 {FITS}"
+    return code
+
+
+def check_slot(offsets: Offsets) -> Function:
+    """Appends each tensor's first and last byte, doubled and marked if written, at `cursor`."""
+    code = function(
+        "check_slot", "ptr %slot, ptr %states, ptr %given, ptr %held, ptr %written, ptr %cursor"
+    )
+    weight, count = (
+        code.read("ptr", "%slot", SlotField.WEIGHT),
+        code.read("i64", "%slot", SlotField.WATCH_COUNT),
+    )
+    grad, state = code.variable("ptr", "null"), code.variable("ptr", "null")
+    searching = same(code, "%given", known(None))
+    length = code.read("i64", "%slot", SlotField.STATE_LENGTH)
+    with code.when(searching):
+        code.give_back(same(code, "%states", known(None)), f"i64 {ABSENT}")
+        found = c_call(code, "ptr", "PyObject_GetAttr", weight, known(_GRAD))
+        code.give_back(same(code, found, "null"), f"i64 {FAILED}")
+        failed = keep(code, "%held", found)
+        c_call(code, "void", "Py_DecRef", found)
+        code.give_back(failed, f"i64 {FAILED}")
+        code.give_back(same(code, found, known(None)), f"i64 {ABSENT}")
+        code.write("ptr", found, grad)
+        require(code, code.integer("icmp ne", length, 0))
+        # A tensor's hash is its id, but asking for it would run Python code.
+        known_hash = ("i64", code.read("i64", "%slot", SlotField.WEIGHT))
+        found = code.call(
+            "ptr", "_PyDict_GetItem_KnownHash", ("ptr", "%states"), ("ptr", weight), known_hash
+        )
+        code.give_back(same(code, found, "null"), f"i64 {DIFFERS}")
+        code.write("ptr", found, state)
+    watches = code.read("ptr", "%slot", SlotField.WATCHES)
+    code.give_back(same(code, watches, "null"), f"i64 {DIFFERS}")
+    with code.when(code.let(f"xor i1 {searching}, true")):
+        require(code, code.integer("icmp eq", c_call(code, "i64", "PyTuple_Size", "%given"), count))
+    with code.loop(0, count) as index:
+        watch = code.element(f"[{len(WatchField)} x i64]", watches, index)
+        is_grad = code.integer("icmp eq", index, 1)
+        tensor = code.variable("ptr", code.choose(is_grad, code.read("ptr", grad), weight, "ptr"))
+        with code.when(code.both(searching, code.integer("icmp sgt", index, 1))):
+            key = code.read("ptr", watch, WatchField.KEY)
+            code.write(
+                "ptr", c_call(code, "ptr", "PyDict_GetItem", code.read("ptr", state), key), tensor
+            )
+        with code.when(code.let(f"xor i1 {searching}, true")):
+            code.write("ptr", item_of(code, "Tuple", "%given", index), tensor)
+        found, role = code.read("ptr", tensor), code.read("i64", watch, WatchField.ROLE)
+        addresses = code.read("ptr", "%slot", SlotField.ADDRESSES)
+        place = code.element("i64", addresses, code.read("i64", watch, WatchField.PLACE))
+        outcome = code.let(f"call i64 @check_tensor(ptr {watch}, ptr {found}, ptr {place})")
+        require(code, code.integer("icmp eq", outcome, FITS))
+        leave_hints(code, index, found, offsets)
+        keeper = code.choose(
+            code.integer("icmp eq", role, Role.WRITTEN), "%written", "%held", "ptr"
+        )
+        code.give_back(keep(code, keeper, found), f"i64 {FAILED}")
+        address, second = code.read("i64", place), code.read("ptr", "%slot", SlotField.NORM_ADDRESS)
+        with code.when(code.both(is_grad, code.let(f"icmp ne ptr {second}, null"))):
+            code.write("i64", address, second)
+        extent = code.read("i64", watch, WatchField.EXTENT)
+        with code.when(code.integer("icmp ne", extent, 0)):
+            span, end = code.read("ptr", "%cursor"), code.integer("add", address, extent)
+            mark = code.choose(code.integer("icmp eq", role, Role.READ), 0, 1)
+            code.write("i64", address, span)
+            code.write("i64", code.integer("or", code.integer("shl", end, 1), mark), span, 1)
+            code.write("ptr", code.element("i64", span, 2), "%cursor")
+    with code.when(searching):  # A key that has been added may hold a moment in another format.
+        require(
+            code,
+            code.integer(
+                "icmp eq", c_call(code, "i64", "PyDict_Size", code.read("ptr", state)), length
+            ),
+        )
+        leave_state_hints(code, code.read("ptr", state))
+    code.ending = f"ret i64 {FITS}"
+    return code
