@@ -3,6 +3,7 @@
 Each run adds its points to the JSON file, then prints everything that the file holds:
 
     python benchmarks/sweep.py sweep.json --part small --rule AdamW --threads 2
+    python benchmarks/sweep.py quick.json --quick
 """
 
 import argparse
@@ -19,10 +20,10 @@ from pathlib import Path
 import torch
 
 from hoststep._cli import machine, terminal
-from hoststep._cli.bench import peers
+from hoststep._cli.bench import compiled, peers
 from hoststep._cli.bench.cases import Case, our_optimizer
 from hoststep._cli.bench.race import race
-from hoststep._cli.bench.workload import HYPERPARAMETERS, Workload
+from hoststep._cli.bench.workload import Workload
 from hoststep._cli.demo.training import state_bytes
 
 # Each point is a number of tensors, and the elements in each.
@@ -31,6 +32,7 @@ PARTS = {
     "large": [(1, 2**power) for power in range(20, 30, 2)],
     "counts": [(10**power, 4096) for power in range(5)],
 }
+QUICK = {"rule": ["AdamW"], "part": ["small", "large"], "most_elements": 2**26, "no_compile": True}
 ROOM_FOR_ALL_PEERS = 2**26
 LINEAR = 1.15
 """The greatest exponent that counts as linear growth."""
@@ -145,11 +147,14 @@ def parse_arguments():
     add = parser.add_argument
     add("file", type=Path, help="JSON to create or add to")
     add("--part", nargs="*", choices=PARTS, default=list(PARTS), help="none: only print the file")
-    add("--rule", nargs="+", choices=HYPERPARAMETERS, default=list(HYPERPARAMETERS))
+    add("--rule", nargs="+", choices=compiled.RULES, default=list(compiled.RULES))
     add("--threads", nargs="+", type=terminal.positive, default=[1, 2])
     add("--rounds", type=terminal.positive, default=7)
     add("--most-elements", type=terminal.positive, default=2**28, help="leave out larger points")
     add("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
+    add("--quick", action="store_true", help="only AdamW, torch fused, DeepSpeed, sizes to 2^26")
+    if parser.parse_args().quick:
+        parser.set_defaults(**QUICK)
     return parser.parse_args()
 
 

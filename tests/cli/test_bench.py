@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import weakref
 from itertools import pairwise
 
 import pytest
@@ -11,11 +12,12 @@ from hoststep._cli.bench import peers, race
 from hoststep._cli.bench.bytes_only import BytesOnly, moving_kernel
 from hoststep._cli.bench.cases import CASES, Case, our_optimizer
 from hoststep._cli.bench.compiled import compiled
-from hoststep._cli.bench.workload import Contender, Workload, gpt2_shapes
+from hoststep._cli.bench.workload import Contender, Habits, Prepared, Workload, gpt2_shapes
 from hoststep._ir import Buffer
-from hoststep._launch import Launch, Task
+from hoststep._step.binding import bind, run_once
+from hoststep.deepspeed import cpu_adam
 
-SHAPES = [(40, 128), (256,)]
+SHAPES, PLAIN = [(40, 128), (256,)], Habits()
 
 
 def test_every_case_runs_and_names_its_missing_peers(without_peer_packages, monkeypatch, capfd):
@@ -25,7 +27,8 @@ def test_every_case_runs_and_names_its_missing_peers(without_peer_packages, monk
     assert main(["bench", "all", "--shrink", "4096", "--rounds", "1", "--json"]) == 0
     output = capfd.readouterr()
     results = {case["name"]: case for case in json.loads(output.out)["cases"]}
-    assert list(results) == list(CASES)
+    assert list(results) == [name for name in CASES if name != "lora-installed"]
+    assert "lora-installed did not run: ModuleNotFoundError" in output.err
     assert torch.get_num_threads() == 1
     for name, result in results.items():
         ran = [row["name"] for row in result["contenders"]]
@@ -51,6 +54,9 @@ def test_gpt2_has_its_published_size():
         ("gpt2-clip-bf16", 2 + 14 + 12),
         ("gpt2-clip-int8", 2 + 8 + 6 + 16 / 128),
         ("gpt2-undo", 4 + 16 + 12 + 12),
+        ("lora-groups", 16 + 12),
+        ("rule-nadam", 16 + 12),
+        ("rule-ema", 20 + 16),
     ],
 )
 def test_the_bytes_only_loop_counts_its_bytes_and_changes_none(name, bytes_an_element):
@@ -75,19 +81,43 @@ def test_the_bytes_only_kernel_keeps_every_load_and_store(target):
     kernel = moving_kernel(grad, tuple(written), read_first=True, backups=True)
     tensors = [torch.rand(1000) for _ in range(5)]
     g, w, m = (tensor.view(torch.int32).clone() for tensor in tensors[:3])
-    launch = Launch([Task("loop", kernel, tensors)])
-    launch.run([{"mask": 2**32 - 1}])
+    sums = run_once(bind(kernel, tensors), {"mask": 2**32 - 1})
     for tensor, expected in zip(tensors, (g, g ^ m, g ^ w, w, m), strict=True):
         assert torch.equal(tensor.view(torch.int32), expected)
-    assert launch.sums() == [[(g ^ w ^ m).float().double().sum().item()]]
+    assert sums == [(g ^ w ^ m).float().double().sum().item()]
 
 
-def assert_same_update(rival, rule, dtype=torch.float32, **options):
+@pytest.mark.parametrize("habits", [Habits(), Habits(half=True), Habits(sparse_rows=3)])
+def test_the_bytes_only_loop_follows_the_gradients(habits):
+    workload = Workload([(1000, 8)] * 4, torch.float32, habits)
+    optimizer = our_optimizer("SGD", workload, momentum=0)
+    optimizer.step()
+    loop = BytesOnly(optimizer, two_passes=False)
+    workload.renew_gradients(draw=1)
+    expected = []
+    for param in workload.params:
+        expected.append(param.detach().clone())
+        if param.grad is not None:
+            grad = param.grad.mul_(3).to_dense()
+            expected[-1] = torch.where(grad != 0, grad, param.detach())
+    loop.prepare()
+    for passes in loop._active:
+        passes.rows[0].scalars[0] = 2**32 - 1  # A full mask turns the weight into the gradient.
+    loop.step()
+    assert all(map(torch.equal, workload.params, expected))
+    assert loop.bytes == 12 * (4 * 3 * 8 if habits.sparse_rows else 32000 // (1 + habits.half))
+
+
+def assert_same_update(rival, rule, dtype=torch.float32, habits=PLAIN, **options):
     """A race means something only if the peer does the same job."""
-    ours, theirs = Workload(SHAPES, dtype), Workload(SHAPES, dtype)
+    ours, theirs = Workload(SHAPES, dtype, habits), Workload(SHAPES, dtype, habits)
     start = ours.params[0].detach().float().clone()
     optimizer, step = our_optimizer(rule, ours, **options), rival.build(theirs)
-    for _ in range(3):
+    for factor in (1, -2, 3):
+        for workload in (ours, theirs):
+            workload.renew_gradients()
+            for param in workload.params:
+                param.grad.mul_(factor)
         optimizer.step()
         step()
     if dtype is torch.bfloat16:
@@ -96,7 +126,7 @@ def assert_same_update(rival, rule, dtype=torch.float32, **options):
     else:
         change = theirs.params[0] - start
     torch.testing.assert_close(change, optimizer.master_weights()[0] - start, rtol=0.01, atol=5e-8)
-    if options:
+    if "max_grad_norm" in options:
         clipped = theirs.masters if dtype is torch.bfloat16 else theirs.params
         assert torch.cat([p.grad.flatten() for p in clipped]).norm() == pytest.approx(1, abs=1e-4)
 
@@ -108,10 +138,56 @@ def test_the_rules_for_torch_compile_are_ours(rule, monkeypatch):
     assert_same_update(compiled(rule), rule)
 
 
-@pytest.mark.parametrize("name", ["flat-adagrad", "gpt2-clip", "gpt2-clip-bf16"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "flat-adagrad",
+        "gpt2-clip",
+        "gpt2-clip-bf16",
+        "lora-groups",
+        "rule-sgd",
+        "rule-ema",
+        "sparse-sgd",
+        "sparse-adam",
+    ],
+)
 def test_torch_peers_do_our_job(name):
-    case = CASES[name]
-    assert_same_update(case.rivals[0], case.rule, case.dtype, **case.options)
+    case = CASES[name].shrunk(1024)
+    assert_same_update(case.rivals[0], case.rule, case.dtype, case.habits, **case.options)
+
+
+def test_the_textbook_rule_is_adamw():
+    assert_same_update(Contender("", lambda work: CASES["rule-user"].optimizer(work).step), "AdamW")
+
+
+def test_deepspeed_runs_on_our_op_in_one_case_alone(monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    pytest.importorskip("deepspeed")
+    case, workload = CASES["lora-installed"], Workload(SHAPES, torch.float32)
+    assert case.optimizer(workload).ds_opt_adam is cpu_adam
+    assert case.rivals[0].build(workload).__self__.ds_opt_adam is not cpu_adam
+
+
+def test_each_step_has_new_gradients_and_all_meet_the_same_halves(monkeypatch):
+    monkeypatch.setattr(race, "_SHORTEST_SAMPLE", 0)
+    halves, earlier = {"plain": [], "prepared": []}, []
+
+    def rival(name):
+        def build(workload):
+            def look():
+                assert not any(reference() for reference in earlier)
+                earlier.extend(weakref.ref(p.grad) for p in workload.params if p.grad is not None)
+                halves[name].append(tuple(p.grad is not None for p in workload.params))
+
+            return Prepared(look, int) if name == "prepared" else look
+
+        return Contender(name, build)
+
+    case = Case("", "", "AdamW", [(8,)] * 32, list(map(rival, halves)), habits=Habits(half=True))
+    assert race.race(case, rounds=3)["absent"] == {}
+    assert halves["plain"] == halves["prepared"]
+    assert [sum(half) for half in halves["plain"]] == [32] * 2 + [16] * 6
+    assert len(set(halves["plain"])) == 7
 
 
 def test_the_five_passes_around_deepspeed_do_our_job(monkeypatch):
@@ -131,12 +207,13 @@ def test_ratios_order_and_failures_on_a_scripted_clock(monkeypatch):
         step.script = name, seconds
         return Contender(name, lambda _: step, role)
 
-    def scripted(step, repeats=1):
+    def scripted(step):
         name, seconds = getattr(step, "script", (type(getattr(step, "__self__", 0)).__name__, 0.1))
         timed.append(name)
         return seconds
 
     monkeypatch.setattr(race, "_seconds", scripted)
+    monkeypatch.setattr(race, "_SHORTEST_SAMPLE", 0)
     rivals = [rival("slow", 5.0), rival("near", 0.2), rival("other", 0.05, "reference")]
     broken = Contender("broken", lambda _: 1 / 0)
     result = race.race(Case("", "", "AdamW", SHAPES, [broken, *rivals]), rounds=10)

@@ -35,13 +35,19 @@ def run(arguments: argparse.Namespace) -> int:
     console, host = terminal.console(stderr=arguments.json), machine.summary()
     machine.share_threads_with_torch(host)
     console.print(machine.headline(host), machine.software(host["versions"]), sep="\n")
-    results = []
+    results, absent = [], {}
     for case in cases:
         entered = case.with_compiled_peer() if arguments.compile else case
-        with terminal.chatter_to_stderr():
-            results.append(race.race(entered.shrunk(arguments.shrink), arguments.rounds))
+        try:
+            with terminal.chatter_to_stderr():
+                results.append(race.race(entered.shrunk(arguments.shrink), arguments.rounds))
+        except ImportError as error:  # Our side of the race may be another package's class.
+            absent[case.name] = terminal.describe(error)
+            console.print(f"\n{case.name} did not run: {absent[case.name]}", style="yellow")
+            continue
         tables.print_race(console, results[-1])
     tables.print_summary(console, results)
     if arguments.json:
-        print(json.dumps({"machine": host, "shrink": arguments.shrink, "cases": results}, indent=1))
+        document = {"machine": host, "shrink": arguments.shrink, "cases": results, "absent": absent}
+        print(json.dumps(document, indent=1))
     return 0

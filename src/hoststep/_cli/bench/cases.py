@@ -1,27 +1,34 @@
 """The named races."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 import hoststep
-from hoststep._cli.bench import peers
-from hoststep._cli.bench.compiled import compiled
+from hoststep._cli.bench import compiled, peers
+from hoststep._cli.bench.textbook import TextbookAdamW
 from hoststep._cli.bench.workload import (
     HYPERPARAMETERS,
     MAX_GRAD_NORM,
     Contender,
+    Habits,
     Shape,
     Workload,
     gpt2_shapes,
 )
 
+_ELEMENT_WISE = (
+    *("SGD", "Adam", "AdamW", "Adagrad", "RMSprop", "NAdam"),
+    *("RAdam", "Adamax", "Adadelta", "ASGD", "Rprop"),
+)
+_EMA_DECAY = 0.999
+
 
 def our_optimizer(rule: str, workload: Workload, **options: Any) -> torch.optim.Optimizer:
     optimizer: type[torch.optim.Optimizer] = getattr(hoststep, rule)
-    return optimizer(workload.params, **HYPERPARAMETERS[rule], **options)
+    return optimizer(workload.groups(), **HYPERPARAMETERS.get(rule, {}) | options)
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,32 @@ class Case:
     dtype: torch.dtype = torch.float32
     options: Mapping[str, Any] = field(default_factory=dict)
     by_default: bool = True
+    habits: Habits = field(default_factory=Habits)
+    ours: Callable[[Workload], torch.optim.Optimizer] | None = None
+    """Stands in for the built-in optimizer."""
+
+    @property
+    def warm_up_steps(self) -> int:
+        """RAdam's first five steps take a cheaper branch."""
+        return 6 if self.rule == "RAdam" else 2
+
+    def optimizer(self, workload: Workload) -> torch.optim.Optimizer:
+        if self.ours:
+            return self.ours(workload)
+        return our_optimizer(self.rule, workload, **self.options)
 
     def shrunk(self, factor: int) -> "Case":
         """As many tensors, each with its first dimension divided by `factor`."""
-        return replace(self, shapes=[(-(-rows // factor), *rest) for rows, *rest in self.shapes])
+        shapes = [(-(-rows // factor), *rest) for rows, *rest in self.shapes]
+        habits = self.habits._replace(sparse_rows=-(-self.habits.sparse_rows // factor))
+        return replace(self, shapes=shapes, habits=habits)
 
     def with_compiled_peer(self) -> "Case":
         """Only a plain fp32 case gains one."""
-        if self.options or self.dtype is not torch.float32:
+        plain = self.dtype is torch.float32 and not (self.options or self.ours or any(self.habits))
+        if not plain or self.rule not in compiled.RULES:
             return self
-        return replace(self, rivals=[*self.rivals, compiled(self.rule)])
+        return replace(self, rivals=[*self.rivals, compiled.compiled(self.rule)])
 
 
 def _our_adamw(name: str, **options: Any) -> Contender:
@@ -82,6 +105,71 @@ def _flat_cases() -> list[Case]:
     return [*cases, all_bf16]
 
 
+def _small_cases() -> list[Case]:
+    def case(name: str, detail: str, shapes: Sequence[Shape], **more: Any) -> Case:
+        return Case(name, f"AdamW, {detail}", "AdamW", shapes, peers.plain("AdamW"), **more)
+
+    lora = [(8, 768)] * 448
+    actor_and_critic = [(64, 8), (64,), (64, 64), (64,), (4, 64), (4,)] * 2
+    installed = Case(
+        "lora-installed",
+        "DeepSpeed's own AdamW class on our op, LoRA",
+        "AdamW",
+        lora,
+        [peer for peer in peers.plain("AdamW") if peer.name == "DeepSpeed"],
+        by_default=False,
+        ours=peers.deepspeed_on_our_op,
+    )
+    return [
+        case("lora", "LoRA's 448 tensors of 8x768", lora),
+        case("lora-half", "LoRA, a random half with gradients", lora, habits=Habits(half=True)),
+        case("lora-groups", "LoRA, a group and an lr each", lora, habits=Habits(own_groups=True)),
+        installed,
+        case("small-policy", "a policy network's 12 tensors of 4 to 4,096", actor_and_critic),
+        case("small-one", "one tensor of 4,096", [(4096,)]),
+    ]
+
+
+def _rule_cases() -> list[Case]:
+    def case(name: str, title: str, rule: str, rivals: Sequence[Contender], **more: Any) -> Case:
+        name, title = f"rule-{name.lower()}", f"{title}, GPT-2, fp32"
+        return Case(name, title, rule, gpt2_shapes(), rivals, by_default=False, **more)
+
+    def textbook(workload: Workload) -> torch.optim.Optimizer:
+        return TextbookAdamW(workload.groups(), **HYPERPARAMETERS["AdamW"])
+
+    built_in = [_our_adamw("built-in AdamW")._replace(role="peer")]
+    averaging, ema = [peers.fused_then_average(_EMA_DECAY)], {"ema_decay": _EMA_DECAY}
+    return [
+        *(case(rule, rule, rule, peers.torch_paths(rule)) for rule in _ELEMENT_WISE),
+        case("Lion", "Lion", "Lion", peers.plain("Lion")),
+        case("Adafactor", "Adafactor", "Adafactor", peers.torch_paths("Adafactor")),
+        case("user", "AdamW as a user's rule", "AdamW", built_in, ours=textbook),
+        case("ema", "AdamW with ema_decay", "AdamW", averaging, options=ema),
+    ]
+
+
+def _sparse_cases() -> list[Case]:
+    def case(name: str, rule: str, rival: Contender, **options: Any) -> Case:
+        return Case(
+            f"sparse-{name}",
+            f"{rule}, 16,384 random rows of a 2^20 by 64 table",
+            rule,
+            [(2**20, 64)],
+            [rival],
+            options=options,
+            by_default=False,
+            habits=Habits(sparse_rows=16384),
+        )
+
+    return [
+        case("adam", "SparseAdam", peers.torch_default("SparseAdam")),
+        case("adagrad", "Adagrad", peers.torch_default("Adagrad")),
+        case("sgd", "SGD", peers.torch_default("SGD", momentum=0), momentum=0),
+        case("rowwise", "RowwiseAdagrad", peers.torch_default("Adagrad").as_reference()),
+    ]
+
+
 def _gpt2(name: str, detail: str, rivals: Sequence[Contender], *more: Any, **named: Any) -> Case:
     title = f"AdamW, GPT-2, {detail}"
     return Case(f"gpt2-{name}", title, "AdamW", gpt2_shapes(), rivals, *more, **named)
@@ -95,7 +183,7 @@ def _all_cases() -> list[Case]:
     undo, no_undo = {**clip, "undo": True}, [_our_adamw("hoststep without undo", **clip)]
     return [
         *_flat_cases(),
-        Case("lora", "AdamW, LoRA's 448 tensors of 8x768", "AdamW", [(8, 768)] * 448, adamw),
+        *_small_cases(),
         Case(
             "cached-lamb",
             "Lamb, 128 tensors of 512x768, each of which fits the cache",
@@ -112,6 +200,8 @@ def _all_cases() -> list[Case]:
         _gpt2("undo-bf16", "bf16, clipping, undo", no_undo, bf16, undo, by_default=False),
         _gpt2("reflow", "bf16", peers.reflow(), bf16, by_default=False),
         _gpt2("8bit", "bf16, int8 state", peers.eight_bit(), bf16, int8, by_default=False),
+        *_rule_cases(),
+        *_sparse_cases(),
     ]
 
 

@@ -6,7 +6,14 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from hoststep._cli.bench.workload import HYPERPARAMETERS, Contender, Step, Workload, gradients
+from hoststep._cli.bench.workload import (
+    HYPERPARAMETERS,
+    Contender,
+    Prepared,
+    Step,
+    Workload,
+    gradients,
+)
 
 
 def _adam_direction(rule: str, grad: Tensor, moments: list[Tensor], unbias: Tensor) -> Tensor:
@@ -43,7 +50,7 @@ def _lion(weight: Tensor, grad: Tensor, moments: list[Tensor], unbias: Tensor) -
     moments[0].mul_(beta2).add_(grad, alpha=1 - beta2)
 
 
-_RULES: dict[str, tuple[Callable[..., None], int]] = {
+RULES: dict[str, tuple[Callable[..., None], int]] = {
     "AdamW": (_adamw, 2),
     "Adagrad": (_adagrad, 1),
     "Lion": (_lion, 1),
@@ -56,22 +63,23 @@ def compiled(rule: str) -> Contender:
 
     def build(workload: Workload) -> Step:
         torch.compiler.reset()  # Earlier races' sizes would count towards the limit on recompiles.
-        function, moments = _RULES[rule]
+        function, moments = RULES[rule]
         update = torch.compile(function, fullgraph=True, dynamic=False)
-        rows = []
-        for param, grad in zip(workload.params, gradients(workload.params), strict=True):
-            weight = param.view(-1).detach()
-            state = [torch.zeros_like(weight) for _ in range(moments)]
-            rows.append((weight, grad.view(-1).detach(), state))
+        weights = [param.view(-1).detach() for param in workload.params]
+        states = [[torch.zeros_like(weight) for _ in range(moments)] for weight in weights]
+        grads: list[Tensor] = []
         beta1, beta2 = HYPERPARAMETERS[rule].get("betas", (0.0, 0.0))
         steps = count(1)
+
+        def flatten_gradients() -> None:
+            grads[:] = [grad.view(-1).detach() for grad in gradients(workload.params)]
 
         def step() -> None:
             number = next(steps)
             unbias = torch.tensor([1 / (1 - beta1**number), (1 - beta2**number) ** -0.5])
-            for row in rows:
+            for row in zip(weights, grads, states, strict=True):
                 update(*row, unbias)
 
-        return step
+        return Prepared(flatten_gradients, step)
 
     return Contender("torch.compile", build)

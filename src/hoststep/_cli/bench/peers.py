@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from importlib import import_module
 from itertools import count
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -18,9 +19,11 @@ from hoststep._cli.bench.workload import (
     Workload,
     gradients,
 )
+from hoststep.deepspeed import cpu_adam
 
-Factory = Callable[[list[Tensor]], Any]
+Factory = Callable[[list[Any]], Any]
 _DEEPSPEED_CLASSES = {"AdamW": "Adam", "Adagrad": "Adagrad", "Lion": "Lion"}
+_FUSED_IN_TORCH = ("Adam", "AdamW", "Adagrad", "SGD")
 _REFLOW_ID = 1 << 20  # Clear of the ids that DeepSpeed's classes count up from zero.
 
 
@@ -30,7 +33,7 @@ def _deepspeed_module(name: str) -> Any:
 
 
 def _deepspeed(rule: str, **options: Any) -> Factory:
-    def create(params: list[Tensor]) -> Any:
+    def create(params: list[Any]) -> Any:
         name = _DEEPSPEED_CLASSES[rule]
         optimizer = getattr(_deepspeed_module(name.lower()), f"DeepSpeedCPU{name}")
         return optimizer(params, **HYPERPARAMETERS[rule], **options)
@@ -38,19 +41,28 @@ def _deepspeed(rule: str, **options: Any) -> Factory:
     return create
 
 
+def deepspeed_on_our_op(workload: Workload) -> Any:
+    """DeepSpeed's class as `install()` leaves it, while the other races keep its own op."""
+    builder = SimpleNamespace(load=lambda: cpu_adam)
+    with patch.object(_deepspeed_module("adam.cpu_adam"), "CPUAdamBuilder", lambda: builder):
+        return _deepspeed("AdamW")(workload.groups())
+
+
+def _torch(rule: str, **options: Any) -> Factory:
+    options = HYPERPARAMETERS.get(rule, {}) | options
+    return lambda params: getattr(torch.optim, rule)(params, **options)
+
+
 def _factories(rule: str, **deepspeed_options: Any) -> dict[str, Factory]:
     factories: dict[str, Factory] = {}
-    if rule in ("AdamW", "Adagrad"):
-        fused = getattr(torch.optim, rule)
-        factories["torch fused"] = lambda params: fused(params, **HYPERPARAMETERS[rule], fused=True)
+    if rule in _FUSED_IN_TORCH:
+        factories["torch fused"] = _torch(rule, fused=True)
     if rule in _DEEPSPEED_CLASSES:
         factories["DeepSpeed"] = _deepspeed(rule, **deepspeed_options)
     return factories
 
 
-def _stepping(create: Factory, params: list[Tensor], clip: bool) -> Step:
-    optimizer = create(params)
-
+def _stepping(optimizer: Any, params: list[Tensor], clip: bool) -> Step:
     def clip_and_step() -> None:
         torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM)
         optimizer.step()
@@ -59,7 +71,33 @@ def _stepping(create: Factory, params: list[Tensor], clip: bool) -> Step:
 
 
 def _direct(name: str, create: Factory, clip: bool = False) -> Contender:
-    return Contender(name, lambda workload: _stepping(create, workload.params, clip))
+    return Contender(name, lambda work: _stepping(create(work.groups()), work.params, clip))
+
+
+def torch_default(rule: str, **options: Any) -> Contender:
+    return _direct(f"torch {rule}", _torch(rule, **options))
+
+
+def torch_paths(rule: str) -> list[Contender]:
+    """Each of torch's implementations."""
+    paths = {"single-tensor": {"foreach": False}, "foreach": {"foreach": True}}
+    paths |= {"fused": {"fused": True}} if rule in _FUSED_IN_TORCH else {}
+    return [_direct(f"torch {name}", _torch(rule, **path)) for name, path in paths.items()]
+
+
+def fused_then_average(decay: float) -> Contender:
+    def build(workload: Workload) -> Step:
+        optimizer = _torch("AdamW", fused=True)(workload.groups())
+        weights = [param.detach() for param in workload.params]
+        averages = [weight.clone() for weight in weights]
+
+        def step() -> None:
+            optimizer.step()
+            torch._foreach_lerp_(averages, weights, 1 - decay)
+
+        return step
+
+    return Contender("torch fused + _foreach_lerp_", build)
 
 
 def plain(rule: str, *, clip: bool = False, **deepspeed_options: Any) -> list[Contender]:
@@ -73,12 +111,11 @@ def plain(rule: str, *, clip: bool = False, **deepspeed_options: Any) -> list[Co
 def _around_masters(name: str, create: Factory, clip: bool) -> Contender:
     def build(workload: Workload) -> Step:
         weights, masters = workload.params, workload.masters
-        grads, wide_grads = gradients(weights), gradients(masters)
-        update = _stepping(create, masters, clip)
+        wide_grads, update = gradients(masters), _stepping(create(masters), masters, clip)
 
         @torch.no_grad()
         def step() -> None:
-            torch._foreach_copy_(wide_grads, grads)
+            torch._foreach_copy_(wide_grads, gradients(weights))
             update()
             torch._foreach_copy_(weights, masters)
 
@@ -94,7 +131,7 @@ def with_masters(rule: str, *, clip: bool = False) -> list[Contender]:
 
 def eight_bit() -> list[Contender]:
     def contender(package: str) -> Contender:
-        def create(params: list[Tensor]) -> Any:
+        def create(params: list[Any]) -> Any:
             # On import, bitsandbytes looks online for inference kernels.
             with patch.dict(os.environ, HF_HUB_OFFLINE="1"):
                 optim = import_module(f"{package}.optim")
@@ -112,17 +149,19 @@ def _reflow(name: str, *, weights: bool, state: bool) -> Contender:
         numbers = (options["lr"], *options["betas"], options["eps"], options["weight_decay"])
         op.reflow_create_adam(_REFLOW_ID, *numbers, True, False, torch.get_num_threads())
         rows = [
-            (weight, (master, weight.grad, torch.zeros_like(master), torch.zeros_like(master)))
+            (weight, master, (torch.zeros_like(master), torch.zeros_like(master)))
             for weight, master in zip(workload.params, workload.masters, strict=True)
         ]
         steps = count(1)
 
         def step() -> None:
             head = (_REFLOW_ID, next(steps), *numbers, True)
-            for weight, tensors in rows if weights else ():
-                op.reflow_adam_update_params_halfgrad(*head, *tensors, weight, 1.0)
-            for _, tensors in rows if state else ():
-                op.reflow_adam_update_state_halfgrad(*head, *tensors, 1.0)
+            for weight, master, moments in rows if weights else ():
+                op.reflow_adam_update_params_halfgrad(
+                    *head, master, weight.grad, *moments, weight, 1.0
+                )
+            for weight, master, moments in rows if state else ():
+                op.reflow_adam_update_state_halfgrad(*head, master, weight.grad, *moments, 1.0)
 
         return step
 

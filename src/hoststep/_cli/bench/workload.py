@@ -1,9 +1,10 @@
-"""The tensors of a race. All contenders step the same weights with the same gradients."""
+"""The tensors of a race. All contenders step the same weights, each step with new gradients."""
 
 import math
+import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,9 +18,12 @@ HYPERPARAMETERS: dict[str, dict[str, Any]] = {
     "Adagrad": {"lr": 1e-4, "eps": 1e-10, "weight_decay": 0.0},
     "Lion": {"lr": 1e-5, "betas": (0.9, 0.99), "weight_decay": 0.01},
     "Lamb": {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01},
+    "SGD": {"lr": 1e-4, "momentum": 0.9},
 }
+"""Any other rule runs with its defaults, which are torch's."""
 MAX_GRAD_NORM = 1.0
 _RANDOM_BLOCK = 1 << 16
+_WEIGHT_SEED, _GRAD_SEED = 0, 1
 
 
 def gpt2_shapes() -> list[Shape]:
@@ -31,9 +35,22 @@ def gpt2_shapes() -> list[Shape]:
     return [(50257, width), (1024, width), *layer * 12, (width,), (width,)]
 
 
-def _tiled(block: Tensor, shape: Shape) -> Tensor:
-    """Drawing every element would take longer than the race."""
-    tensor = torch.empty(shape, dtype=block.dtype)
+@cache
+def _random_block(dtype: torch.dtype, seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return (0.02 * torch.randn(_RANDOM_BLOCK, generator=generator)).to(dtype)
+
+
+@cache
+def _start_of_block(shape: Shape, dtype: torch.dtype, seed: int) -> Tensor:
+    return _random_block(dtype, seed)[: math.prod(shape)].view(shape)
+
+
+def _random(shape: Shape, dtype: torch.dtype, seed: int) -> Tensor:
+    """A new tensor. Drawing every element would take longer than the race."""
+    if math.prod(shape) <= _RANDOM_BLOCK:
+        return _start_of_block(shape, dtype, seed).clone()
+    tensor, block = torch.empty(shape, dtype=dtype), _random_block(dtype, seed)
     flat = tensor.view(-1)
     whole = len(flat) - len(flat) % len(block)
     flat[:whole].view(-1, len(block)).copy_(block)
@@ -42,11 +59,9 @@ def _tiled(block: Tensor, shape: Shape) -> Tensor:
 
 
 def random_parameters(shapes: Sequence[Shape], dtype: torch.dtype) -> list[Tensor]:
-    generator = torch.Generator().manual_seed(0)
-    weights, grads = (0.02 * torch.randn(2, _RANDOM_BLOCK, generator=generator)).to(dtype)
-    params = [_tiled(weights, shape).requires_grad_() for shape in shapes]
+    params = [_random(shape, dtype, _WEIGHT_SEED).requires_grad_() for shape in shapes]
     for param, shape in zip(params, shapes, strict=True):
-        param.grad = _tiled(grads, shape)
+        param.grad = _random(shape, dtype, _GRAD_SEED)
     return params
 
 
@@ -54,10 +69,23 @@ def gradients(params: Sequence[Tensor]) -> list[Tensor]:
     return [param.grad for param in params if param.grad is not None]
 
 
+class Habits(NamedTuple):
+    """How a training loop differs from one with a single group, and every gradient dense."""
+
+    half: bool = False
+    """Only a random half of the tensors have a gradient."""
+    own_groups: bool = False
+    """Each tensor has a group, and an lr, of its own."""
+    sparse_rows: int = 0
+    """Gradients name this many random rows, uncoalesced, as those of `nn.Embedding` do."""
+
+
 @dataclass
 class Workload:
     shapes: Sequence[Shape]
     dtype: torch.dtype
+    habits: Habits = field(default_factory=Habits)
+    _rows: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     @property
     def elements(self) -> int:
@@ -65,12 +93,51 @@ class Workload:
 
     @cached_property
     def params(self) -> list[Tensor]:
-        return random_parameters(self.shapes, self.dtype)
+        params = [_random(shape, self.dtype, _WEIGHT_SEED) for shape in self.shapes]
+        for param, shape in zip(params, self.shapes, strict=True):
+            param.requires_grad_().grad = self._gradient(shape)
+        return params
+
+    def groups(self) -> list[dict[str, Any]]:
+        if not self.habits.own_groups:
+            return [{"params": self.params}]
+        rates = torch.linspace(1e-4, 2e-4, len(self.params)).tolist()
+        return [{"params": [p], "lr": lr} for p, lr in zip(self.params, rates, strict=True)]
+
+    def _gradient(self, shape: Shape) -> Tensor:
+        if not (count := self.habits.sparse_rows):
+            return _random(shape, self.dtype, _GRAD_SEED)
+        # No two steps name the same rows, or a rival would have brought them into the cache.
+        rows = torch.randint(shape[0], (1, count), generator=self._rows)
+        values = _random((count, *shape[1:]), self.dtype, _GRAD_SEED)
+        return torch.sparse_coo_tensor(rows, values, shape, check_invariants=False)
+
+    def renew_gradients(self, draw: int | None = None) -> None:
+        """Each is made before the last is freed, so it has another address too.
+
+        `draw` seeds the choice of a half. Without it, every tensor gets a gradient.
+        """
+        count, absent = len(self.shapes), set()
+        if self.habits.half and draw is not None:
+            absent = set(random.Random(draw).sample(range(count), count // 2))
+        for index, (param, shape) in enumerate(zip(self.params, self.shapes, strict=True)):
+            param.grad = None if index in absent else self._gradient(shape)
 
     @cached_property
     def masters(self) -> list[Tensor]:
         """The fp32 weights and gradients that peers keep beside 16-bit ones."""
         return random_parameters(self.shapes, torch.float32)
+
+
+class Prepared(NamedTuple):
+    """A step that is allowed to look up its gradients off the clock."""
+
+    prepare: Step
+    run: Step
+
+    def __call__(self) -> None:
+        self.prepare()
+        self.run()
 
 
 class Contender(NamedTuple):
