@@ -55,4 +55,8 @@ class Device:
 
 
 def pinned_bytes(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    """Raises RuntimeError if the driver refuses."""
+    slab = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    if not slab.untyped_storage().data_ptr():  # torch's XPU allocator does not raise.
+        raise RuntimeError(f"the driver gave no address for {size:,} bytes")
+    return slab
