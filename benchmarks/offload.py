@@ -170,7 +170,9 @@ def measure(name, clip, arguments):
 
 
 def compare(arguments):
-    context, rows, verdicts = multiprocessing.get_context("spawn"), [], []
+    context, verdicts = multiprocessing.get_context("spawn"), []
+    print("| Optimizer | Clips | Iteration, ms | Exposed, ms | Device, GiB | Host, GiB |")
+    print("|---|---|---|---|---|---|", flush=True)
     for clip in (False, True):
         exposed = {}
         for name, build in CONTENDERS.items():
@@ -189,7 +191,7 @@ def compare(arguments):
                     whole, exposed[name], on_device, on_host = result
                     cells = f"{whole * 1e3:.1f} | {exposed[name] * 1e3:.1f} | "
                     cells += f"{on_device / GIB:.2f} | {on_host / GIB:.2f}"
-            rows.append(f"| {name} | {'yes' if clip else 'no'} | {cells} |")
+            print(f"| {name} | {'yes' if clip else 'no'} | {cells} |", flush=True)
         peers = [name for name in PEERS if name in exposed]
         if peers and arguments.device != "cpu":
             best = min(peers, key=exposed.get)
@@ -197,8 +199,7 @@ def compare(arguments):
                 f"{'With' if clip else 'Without'} clipping, hoststep's exposed time is "
                 f"{exposed[OURS] / exposed[best]:.2f} of {best}'s. The target is 0.5."
             )
-    print("| Optimizer | Clips | Iteration, ms | Exposed, ms | Device, GiB | Host, GiB |")
-    print("|---|---|---|---|---|---|", *rows, "", *verdicts, sep="\n")
+    print("", *verdicts, sep="\n")
 
 
 def main():
