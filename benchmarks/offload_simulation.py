@@ -42,7 +42,7 @@ class Event:
 class TimedDevice:
     """Stands in for both `Device` and `Crossing`."""
 
-    pins = False
+    pins, place = False, torch.device("cpu")
 
     def __init__(self):
         self._compute, self.download, self.upload = Stream(), Stream(), Stream()

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from hoststep._placement.offload import buckets, crossing
+from tests.offload import strict
 from tests.offload.support import BUCKET, accelerator
 
 
@@ -13,6 +14,16 @@ def _small_buckets(monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device("cpu") if request.param == "cpu" else accelerator()
+
+
+@pytest.fixture(params=["cpu", "stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def place(request):
+    """Like `device`, with the strict stand-in too."""
+    if request.param == "stand-in":
+        with strict.Machine():
+            yield strict.PLACE
+    else:
+        yield torch.device("cpu") if request.param == "cpu" else accelerator()
 
 
 @pytest.fixture

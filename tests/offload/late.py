@@ -1,7 +1,9 @@
 """A stand-in for `device.Device` whose streams run their work as late as the rules allow."""
 
+import contextlib
 import inspect
 import random
+import threading
 from collections import deque
 from functools import partial
 from pathlib import Path
@@ -40,8 +42,9 @@ class Event:
         return self._stream.done >= self._position
 
     def force(self):
-        while not self.query():
-            self._stream.advance()
+        with self._machine.lock, self._machine.running_work():
+            while not self.query():
+                self._stream.advance()
 
     def synchronize(self):
         if self._machine.keeps_wait():
@@ -67,12 +70,15 @@ class Machine:
     do, and a number seeds random progress. The wait at the place `dropped` does nothing.
     """
 
-    pins = True
+    pins, place = True, torch.device("cpu")
 
     def __init__(self, schedule, dropped=None):
         self._compute, self.download, self.upload = Stream(), Stream(), Stream()
         self._schedule, self._dropped, self._random = schedule, dropped, random.Random(schedule)
-        self.waits = set()
+        self.waits, self.lock = set(), threading.RLock()
+
+    def running_work(self):
+        return contextlib.nullcontext()
 
     def keeps_wait(self):
         """A wait's place is the line that makes it, and the line that called there."""
@@ -105,10 +111,19 @@ class Machine:
             stream.push(item)
         self._progress()
 
-    def order(self, later, earlier):
-        if self.keeps_wait():
-            later.push(Event(self, earlier))
+    def _wait_in(self, stream, event, kept):
+        if kept:
+            stream.push(event)
         self._progress()
+
+    def order(self, later, earlier):
+        self._wait_in(later, Event(self, earlier), self.keeps_wait())
+
+    def hold(self, stream, until):
+        self._wait_in(stream, until, self.keeps_wait())
+
+    def select(self):
+        pass
 
     def mark(self, stream):
         return Event(self, stream)

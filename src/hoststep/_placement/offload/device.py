@@ -17,7 +17,7 @@ class Device:
     """Everything that offload asks of a device. On the CPU, work is done at once."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.place = device
         if not hasattr(getattr(torch, device.type, None), "Stream"):
             raise ValueError(f"offload=True needs a device with streams, and {device} has none")
         self._module: Any = getattr(torch, device.type)
@@ -26,7 +26,11 @@ class Device:
 
     def compute(self) -> Any:
         """The stream on which the model runs. In a hook, that is the gradient's stream."""
-        return self._module.current_stream(self._device)
+        return self._module.current_stream(self.place)
+
+    def select(self) -> None:
+        """For a new thread, which would otherwise open a context on the first device."""
+        self._module.set_device(self.place)
 
     def is_capturing(self) -> bool:
         """Whether work is being recorded into a graph. Only some devices have graphs."""
@@ -46,6 +50,10 @@ class Device:
     def order(self, later: Any, earlier: Any) -> None:
         """What `later` is given from now on runs after all that `earlier` has been given."""
         later.wait_stream(earlier)
+
+    def hold(self, stream: Any, until: Any) -> None:
+        """What `stream` is given from now on runs after the event `until`."""
+        until.wait(stream)
 
     def mark(self, stream: Any) -> Event:
         """An event that completes with all that `stream` has been given."""

@@ -107,7 +107,7 @@ class Mirrors:
     def add(self, params: Sequence[Tensor], forms: Sequence[Form], state_bytes: int) -> None:
         for place in {form.device for form in forms} - self.links.keys():
             link = device.Device(place)
-            self._crossings[place], self.links[place] = Crossing(place), link
+            self._crossings[place], self.links[place] = Crossing(link.place), link
         every_form = [*self.forms, *forms]
         units = buckets.divide(every_form, first=len(self.forms))
         divided = [buckets.segments_of(unit, every_form) for unit in units]
