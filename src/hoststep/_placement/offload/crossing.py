@@ -1,7 +1,8 @@
 """Moves one bucket between device and host, and takes its checksum on the device.
 
 A bucket crosses through a snapshot on the device. So its checksum describes exactly the bytes
-that crossed, even if the tensors are being written at the time.
+that crossed, even if the tensors are being written at the time. A released gradient crosses through
+a snapshot too, and needs no checksum.
 """
 
 import math
@@ -78,7 +79,7 @@ class Crossing:
         """Always as large as it can get, or torch would cache a block for each size."""
         return torch.empty(most_rows, _ROW_WORDS, dtype=dtype, device=self._device)[:rows]
 
-    def _snapshot(self, host: Tensor, zeroed: bool) -> tuple[Tensor, Tensor]:
+    def _room_for(self, host: Tensor, zeroed: bool) -> tuple[Tensor, Tensor]:
         """Room for `host` on the device: as whole rows of 32-bit words, and as its values."""
         words = self._room(
             _rows(host.nbytes), _rows(buckets.BUCKET_ELEMENTS * host.itemsize), torch.int32
@@ -103,7 +104,7 @@ class Crossing:
 
     def read(self, parts: Parts, host: Memory, checksum: Memory, copy: bool) -> None:
         """Takes the tensors' checksum, and with `copy` their values."""
-        words, values = self._snapshot(host.tensor, any(part[2] is None for part in parts))
+        words, values = self._room_for(host.tensor, any(part[2] is None for part in parts))
         staged, own = _pair(values, parts)
         if staged:
             torch._foreach_copy_(staged, own)
@@ -113,9 +114,25 @@ class Crossing:
 
     def write(self, parts: Parts, host: Memory, checksum: Memory) -> None:
         """Writes `host` into the tensors that are present, and takes its checksum."""
-        words, values = self._snapshot(host.tensor, zeroed=False)
+        words, values = self._room_for(host.tensor, zeroed=False)
         values.copy_(host.tensor, non_blocking=host.pinned)
         staged, own = _pair(values, parts)
         if staged:
             torch._foreach_copy_(own, staged)
         self._checksum(words, checksum)
+
+    def snapshot(self, segment: Segment, form: Form, grad: Tensor) -> Tensor:
+        """A copy on the device of a part of `grad`, in the order of the host's memory."""
+        values = torch.empty(segment.stop - segment.start, dtype=grad.dtype, device=self._device)
+        for staged, own in zip(*_pair(values, [(segment, form, grad)]), strict=True):
+            staged.copy_(own)
+        return values
+
+    def add_host(self, snapshot: Tensor, host: Memory) -> None:
+        """Adds on the device, so that the sum has the bits that autograd would give it."""
+        earlier = self._room_for(host.tensor, zeroed=False)[1]
+        earlier.copy_(host.tensor, non_blocking=host.pinned)
+        torch.add(earlier, snapshot, out=snapshot)
+
+    def land(self, snapshot: Tensor, host: Memory) -> None:
+        host.tensor.copy_(snapshot, non_blocking=host.pinned)

@@ -1,0 +1,257 @@
+"""What `p.grad` holds once its values have gone to the host: a tensor with no storage.
+
+None there would make `clip_grad_norm_` and DDP silently do nothing. This tensor sees every
+operation. The usual ones are quick, and any other brings the values to the device for its length.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hoststep._placement.offload.host_gradient import HostGradient
+
+aten = torch.ops.aten
+_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_
+_SCALINGS = {aten.mul_, aten._foreach_mul_, aten.div_, aten._foreach_div_}
+_ON_THE_HOST = {
+    *_SCALINGS,
+    *(aten.zero_, aten._foreach_zero_, aten.fill_, aten.neg_, aten.nan_to_num_, aten.clamp_),
+    *(aten._foreach_clamp_min_, aten._foreach_clamp_max_, _UNSCALE),
+}
+_ADVICE = "a gradient that release_grads=True has moved to the host; work on its clone()"
+
+
+class ReleasedGradient(Tensor):
+    """A view of a `HostGradient`, which claims to be on the weight's device."""
+
+    _source: HostGradient | None
+    _weight: "weakref.ref[Tensor]"
+
+    @staticmethod
+    @torch.inference_mode(False)
+    def of(source: HostGradient, weight: Tensor) -> "ReleasedGradient":
+        form = source.form
+        return _wrap(source, weakref.ref(weight), form.shape, form.strides, 0, form.grad_dtype)
+
+    @property
+    def source(self) -> HostGradient:
+        if self._source is None:
+            raise RuntimeError("this gradient's data was replaced; read the weight's .grad again")
+        return self._source
+
+    def is_whole(self) -> bool:
+        """Whether it is all of its source, as it lies."""
+        form = self.source.form
+        found = self.shape, self.stride(), self.storage_offset(), self.dtype
+        return found == (form.shape, form.strides, 0, form.grad_dtype)
+
+    def _view_of(self, flat: Tensor) -> Tensor:
+        values = flat.view(torch.uint8).view(self.dtype) if self.dtype != flat.dtype else flat
+        offset = values.storage_offset() + self.storage_offset()
+        return values.as_strided(self.shape, self.stride(), offset)
+
+    def on_host(self) -> Tensor:
+        return self._view_of(self.source.flat())
+
+    def on_device(self) -> Tensor:
+        return self.on_host().to(self.source.link.place, copy=True)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # `Module.to` does this. torch would swap the storage and leave the host's values in charge.
+        weight = self._weight()
+        if weight is None or weight.grad is not self:
+            raise RuntimeError(f"cannot set .data of a view of {_ADVICE}")
+        if value is not self:
+            weight.grad, self._source = value.detach(), None
+
+    def data_ptr(self) -> int:
+        raise RuntimeError(f"there is no address for {_ADVICE}")
+
+    def tolist(self) -> Any:
+        return self.on_host().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"ReleasedGradient({self.on_host()}, device='{self.device}')"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.on_device()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.on_device().__reduce_ex__(protocol)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return _dispatch(op, args, kwargs or {})
+
+
+def _wrap(
+    source: HostGradient,
+    weight: "weakref.ref[Tensor]",
+    shape: torch.Size,
+    strides: tuple[int, ...],
+    offset: int,
+    dtype: torch.dtype,
+) -> ReleasedGradient:
+    tensor = Tensor._make_wrapper_subclass(
+        ReleasedGradient, shape, strides, offset, dtype=dtype, device=source.form.device
+    )
+    assert isinstance(tensor, ReleasedGradient)
+    tensor._source, tensor._weight = source, weight
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # Or an extension would write through null.
+    return tensor
+
+
+def _dispatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    family, first = op.overloadpacket, args[0]
+    # A collective does not declare what it writes, and may write it later.
+    if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
+        raise RuntimeError(f"{op} is not supported on {_ADVICE}, and copy_() the result back")
+    if op in (aten.add_.Tensor, aten.copy_.default) and _can_cross(first, args[1], kwargs):
+        first.source.receive(args[1], add=family is aten.add_)
+        return first
+    if family is aten.record_stream:
+        return None
+    if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return op.decompose(*args, **kwargs)  # Inference mode leaves these whole.
+    if op.is_view:
+        return _view(op, args, kwargs)
+    if family is aten._foreach_norm:
+        return [
+            torch.linalg.vector_norm(tensor, *args[1:2], **_dtype(args, kwargs)) for tensor in first
+        ]
+    if (family is _UNSCALE or op.name().startswith("aten::_foreach_")) and len(first) > 1:
+        return _one_at_a_time(op, args, kwargs)
+    if op is aten.linalg_vector_norm.default and _has_summed_norm(*args):
+        return _norm(first, kwargs.get("dtype") or first.dtype.to_real())
+    others = [leaf for leaf in tree_leaves((args, kwargs)) if _is_ordinary(leaf)]
+    if family in _ON_THE_HOST and all(other.numel() == 1 for other in others):
+        return _run_on_host(op, args, kwargs)
+    return _run_on_device(op, args, kwargs)
+
+
+def _dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {"dtype": args[2]} if len(args) > 2 else kwargs
+
+
+def _is_ordinary(value: object) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, ReleasedGradient)
+
+
+def _can_cross(target: object, grad: object, kwargs: dict[str, Any]) -> bool:
+    return (
+        isinstance(target, ReleasedGradient)
+        and type(grad) is Tensor
+        and kwargs.get("alpha", 1) == 1
+        and target.is_whole()
+        and target.source.form.fits(grad)
+    )
+
+
+def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    base, source = args[0], args[0].source
+    flat = torch.empty(source.form.shape.numel(), dtype=source.form.grad_dtype, device="meta")
+
+    @torch.inference_mode(False)
+    def wrap(view: Tensor) -> Tensor:
+        if view.is_conj() or view.is_neg():
+            raise RuntimeError(f"{op} is not supported on {_ADVICE}")
+        offset = int(view.storage_offset())
+        return _wrap(source, base._weight, view.shape, view.stride(), offset, view.dtype)
+
+    return tree_map_only(Tensor, wrap, op(base._view_of(flat), *args[1:], **kwargs))
+
+
+def _one_at_a_time(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """All of the gradients would not fit on the device together."""
+
+    def pick(value: Any, index: int) -> Any:
+        return value[index : index + 1] if isinstance(value, list | tuple) else value
+
+    if len({len(v) for v in (*args, *kwargs.values()) if isinstance(v, list | tuple)}) > 1:
+        raise RuntimeError(f"the lists given to {op} must have the same length")
+    results = [
+        op(*(pick(arg, index) for arg in args), **{k: pick(v, index) for k, v in kwargs.items()})
+        for index in range(len(args[0]))
+    ]
+    return None if results[0] is None else [tensor for result in results for tensor in result]
+
+
+def _has_summed_norm(
+    grad: ReleasedGradient, order: float = 2, dim: object = None, keepdim: bool = False
+) -> bool:
+    """CPU weights get torch's own norm, whose bits they would have had."""
+    return (order, dim, keepdim) == (2, None, False) and grad.source.link.pins and grad.is_whole()
+
+
+def _norm(grad: ReleasedGradient, dtype: torch.dtype) -> Tensor:
+    norm = math.sqrt(grad.source.square_sum())
+    rounded = torch.tensor(norm, dtype=torch.float64, device="cpu").to(dtype.to_real())
+    return torch.full((), rounded.item(), dtype=rounded.dtype, device=grad.source.link.place)
+
+
+def _written(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info and argument.alias_info.is_write:
+            value = args[position] if position < len(args) else kwargs.get(argument.name)
+            yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+
+
+def _run_on_substitutes(
+    op: OpOverload, args: Any, kwargs: Any, substitute: Callable[[Tensor], Tensor]
+) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+    """Returns the result, and each tensor that was to be written with the one that was."""
+    tensors = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+    used = {key: substitute(tensor) for key, tensor in tensors.items()}
+    pairs = [(tensor, used[id(tensor)]) for tensor in _written(op, args, kwargs)]
+    for tensor, _ in pairs:
+        if isinstance(tensor, ReleasedGradient):
+            tensor.source.note_write()
+    args, kwargs = tree_map_only(Tensor, lambda tensor: used[id(tensor)], (args, kwargs))
+    originals = {id(written): tensor for tensor, written in pairs}
+    return tree_map_only(Tensor, lambda t: originals.get(id(t), t), op(*args, **kwargs)), pairs
+
+
+def _run_on_host(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # clip_grad_norm_ multiplies by 1 when there is nothing to clip.
+    by = args[1] if op.overloadpacket in _SCALINGS and not kwargs else None
+    if _is_ordinary(by) and isinstance(by, Tensor) and not by.dim() and by.item() == 1:
+        return args[0] if op._schema.returns else None
+
+    def on_host(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, ReleasedGradient):
+            return tensor.on_host()
+        return tensor.to("cpu", copy=True)
+
+    result, pairs = _run_on_substitutes(op, args, kwargs, on_host)
+    for tensor, written in pairs:
+        if _is_ordinary(tensor):
+            tensor.copy_(written)
+    return result
+
+
+def _run_on_device(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_device(tensor: Tensor) -> Tensor:
+        return tensor.on_device() if isinstance(tensor, ReleasedGradient) else tensor
+
+    result, pairs = _run_on_substitutes(op, args, kwargs, on_device)
+    for tensor, written in pairs:
+        if isinstance(tensor, ReleasedGradient):
+            if written.shape != tensor.shape:
+                raise RuntimeError(f"{op} would resize {_ADVICE}")
+            tensor.on_host().copy_(written)
+    return result
