@@ -100,6 +100,8 @@ def test_copies_that_keep_going_stale_pause_and_then_resume(run):
     early = []
     for _ in range(12):
         early.append(run.backward() // EVERYTHING)
+        # A copy that ran late would find the clipped values, and so not be stale.
+        getattr(torch, run.inputs.device.type).synchronize()
         torch.nn.utils.clip_grad_norm_(run.params, 1e-3)
         assert run.step() == EVERYTHING
     assert early == [1, 1, 1, 0, 0, 0, 0, 0, 1, 0, 0, 0]
