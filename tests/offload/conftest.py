@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hoststep._placement.offload import buckets, crossing
+from hoststep._placement.offload import arena, buckets, crossing
 from tests.offload import strict
 from tests.offload.support import BUCKET, accelerator
 
@@ -11,13 +11,19 @@ def _small_buckets(monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", BUCKET)
 
 
+@pytest.fixture
+def _all_pinned(monkeypatch):
+    """Small buckets would leave so little to spare that copies stayed unpinned, and blocked."""
+    monkeypatch.setattr(arena, "_SPARE_BUCKETS", 1 << 12)
+
+
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request):
+def device(request, _all_pinned):
     return torch.device("cpu") if request.param == "cpu" else accelerator()
 
 
 @pytest.fixture(params=["cpu", "stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
-def place(request):
+def place(request, _all_pinned):
     """Like `device`, with the strict stand-in too."""
     if request.param == "stand-in":
         with strict.Machine():

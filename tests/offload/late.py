@@ -66,8 +66,9 @@ def _read_then_land(download):
 class Machine:
     """Work runs when something waits for it, and besides that as `schedule` says.
 
-    "late" adds nothing, "at once" everything, "download" and "upload" all that this one stream can
-    do, and a number seeds random progress. The wait at the place `dropped` does nothing.
+    "late" adds nothing, "at once" everything, names of streams all that those streams can
+    do, and a number seeds random progress. The wait at the place `dropped`, or at that line,
+    does nothing.
     """
 
     pins, place = True, torch.device("cpu")
@@ -87,7 +88,7 @@ class Machine:
             f"{Path(f.f_code.co_filename).name}:{f.f_lineno}" for f in (frame, frame.f_back)
         )
         self.waits.add(place)
-        return place != self._dropped
+        return self._dropped not in (place, place[0])
 
     def _progress(self):
         streams = {"compute": self._compute, "download": self.download, "upload": self.upload}
@@ -95,7 +96,7 @@ class Machine:
             while stream.can_advance() and (
                 self._random.random() < 0.4
                 if isinstance(self._schedule, int)
-                else self._schedule in (name, "at once")
+                else self._schedule == "at once" or name in self._schedule
             ):
                 stream.advance()
 

@@ -36,6 +36,16 @@ def offloaded(kind, params, device, **options):
     return kind(params, offload=True, **options)
 
 
+def released(kind, params, device, **options):
+    return kind(params, offload=True, release_grads=True, **options)
+
+
+def on_host(value):
+    if isinstance(value, list | tuple):
+        return list(map(on_host, value))
+    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+
 def _bits(value):
     if not isinstance(value, torch.Tensor):
         return value

@@ -7,38 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from hoststep._placement.offload import device as devices
-from hoststep._placement.offload.arena import Arena, Memory
-from hoststep._placement.offload.buckets import Form
-from hoststep._placement.offload.crossing import Crossing
-from hoststep._placement.offload.host_gradient import HostGradient
-from hoststep._placement.offload.released import ReleasedGradient
-from hoststep._placement.offload.shipments import Shipments
-from hoststep._placement.offload.worker import Worker
-
-
-def releasing(params, place):
-    link = devices.Device(torch.device(place))
-    shipments, worker = Shipments(link, Crossing(link.place)), Worker()
-
-    def hook(p):
-        if type(p.grad) is torch.Tensor:
-            (memory,) = Arena().allocate([p.grad.nbytes], link.pins, 0)
-            source = HostGradient(
-                Form.of(p, p.grad), Memory(memory.tensor.view(p.dtype), memory.pinned), shipments
-            )
-            source.receive(p.grad, add=False)
-            p.grad = ReleasedGradient.of(source, p)
-        p.grad.source.sum_on_arrival(worker)
-
-    for p in params:
-        p.register_post_accumulate_grad_hook(hook)
-
-
-def on_host(value):
-    if isinstance(value, list | tuple):
-        return list(map(on_host, value))
-    return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+from hoststep import SGD
+from tests.offload.support import on_host, released
 
 
 def with_gradients(place, release, dtype=torch.float32):
@@ -50,7 +20,7 @@ def with_gradients(place, release, dtype=torch.float32):
         torch.randn(3, dtype=dtype),
     ]
     params = [nn.Parameter(value.to(place)) for value in values]
-    optimizer = releasing(params, place) if release else None
+    optimizer = released(SGD, params, place) if release else None
     for _ in range(2):
         torch.autograd.backward(
             params, [torch.randn(p.shape, dtype=dtype).to(place) for p in params]

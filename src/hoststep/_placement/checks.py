@@ -68,15 +68,17 @@ def check_writable(weight: Tensor, role: str = "weight") -> int:
 
 
 def check_copyable(
-    names: Sequence[str], weights: Sequence[Tensor], grads: Sequence[Tensor]
+    names: Sequence[str], weights: Sequence[Tensor], grads: Sequence[Tensor | None]
 ) -> None:
-    """Raises unless each weight can have a host copy of its own."""
+    """Raises unless each weight can have a host copy of its own. A released gradient is None."""
     spans: dict[torch.device, dict[int, tuple[int, int, str]]] = defaultdict(dict)
     for name, weight, grad in zip(names, weights, grads, strict=True):
-        if (grad.layout, grad.shape, grad.device) != (torch.strided, weight.shape, weight.device):
-            raise ValueError(f"{name}: its gradient does not fit it")
         with Naming(name):
-            check_backed(grad, "grad")
+            if grad is not None:
+                wanted = torch.strided, weight.shape, weight.device
+                if (grad.layout, grad.shape, grad.device) != wanted:
+                    raise ValueError("its gradient does not fit it")
+                check_backed(grad, "grad")
             size = check_writable(weight)
         start = weight.data_ptr()
         # Views with gaps may interleave without sharing an element.
@@ -84,6 +86,8 @@ def check_copyable(
             spans[weight.device][id(weight)] = start, start + size, name
     everything = {place: Spans(s[:2] for s in found.values()) for place, found in spans.items()}
     for name, weight, grad in zip(names, weights, grads, strict=True):
+        if grad is None:
+            continue
         # Another weight could go back up to the device before this gradient has come down.
         start, written = grad.data_ptr(), everything.get(grad.device)
         if written and start != weight.data_ptr() and written.meets(start, start + grad.nbytes):

@@ -22,7 +22,7 @@ from hoststep._step.storage import BLOCK_LAYOUT_KEY, ORDINAL_KEY, StateDict, Sto
 
 Groups = Sequence[dict[str, Any]]
 
-STORAGE_OPTIONS = ("state_dtype", "rounding", "undo", "offload")
+STORAGE_OPTIONS = ("state_dtype", "rounding", "undo", "offload", "release_grads")
 _FROM_CONSTRUCTOR = (*STORAGE_OPTIONS, *TORCH_SWITCHES, VERSION_KEY)
 _GUARDS = ("max_grad_norm", "skip_nonfinite", "ema_decay")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from hoststep._kernels import Rule
 from hoststep._placement.checks import Naming
 from hoststep._placement.offload.pipeline import Offload
+from hoststep._placement.offload.trip import Trip
 from hoststep._step import engines, gradient, sharding
 from hoststep._step.gradient import Gradient
 from hoststep._step.ordinals import Ordinals
@@ -34,17 +35,20 @@ class Mended:
         ordinals: Ordinals,
         offload: Offload | None,
         verdict: int,
+        retained: bool = False,
     ) -> None:
-        """`verdict` is that of the table's last probe."""
-        self.table, self.states, self.offload = table, states, offload
+        """`verdict` is that of the table's last probe. `retained` says that the ordinals are."""
+        self.table, self.states, self._offload = table, states, offload
+        self.trip: Trip | None = None
         self._rule, self._outside, self._ordinals = rule, outside, ordinals
         self.given: Given = [None] * len(table.slots)
         self.gradients: dict[int, Gradient] = {}
         self.new_states: dict[int, StateDict] = {}
         """By the parameter's id: what its state dict must hold, if the step is taken."""
         self._weights: dict[int, Tensor] = {}
+        self._unmirrored: dict[int, Tensor] = {}
         self._built: Counter[int] = Counter()
-        self._claimed = False
+        self._claimed = retained
         self._held: list[Any] = []
         self.written: list[Tensor] = []
 
@@ -85,8 +89,8 @@ class Mended:
         unseen = {index for index in needy if index not in self.gradients}
         for index in sorted(unseen):
             self._find_gradient(index)
-        if self.offload and unseen:
-            self._mirror(self.offload)
+        if self._offload and unseen:
+            self._mirror(self._offload)
         for index in needy:
             if index not in self.gradients:
                 continue
@@ -130,11 +134,10 @@ class Mended:
             )
 
         names, params = [s.name for s in slots.values()], [s.weight for s in slots.values()]
-        grads = [found.values for found in self.gradients.values()]
-        for index, weight, grad in zip(
-            slots, *offload.mirror(names, params, grads, state_bytes), strict=True
-        ):
-            self._weights[index] = weight
+        grads = [self._unmirrored.setdefault(i, g.values) for i, g in self.gradients.items()]
+        self.trip = offload.begin_trip(names, params, grads, state_bytes)
+        for index, param in zip(slots, params, strict=True):
+            self._weights[index], grad = self.trip.on_host(param)
             self.gradients[index] = self.gradients[index]._replace(values=grad)
 
     def _may_still_fit(self, slot: ParameterSlot, found: Gradient) -> bool:

@@ -33,7 +33,10 @@ def norm_row(grad: Tensor) -> Row:
     return bind(square_sum_kernel(grad.dtype), [grad])
 
 
-def measure(rows: Sequence[Row], splits: Sequence[Split | None] = ()) -> Norm:
+def measure(
+    rows: Sequence[Row], splits: Sequence[Split | None] = (), known: Sequence[float] | None = None
+) -> Norm:
+    """`known` are the rows' sums, if they have been taken already."""
     wide = [row for row in rows if row.scalars]
 
     def squares(prescale: float) -> list[float]:
@@ -44,7 +47,7 @@ def measure(rows: Sequence[Row], splits: Sequence[Split | None] = ()) -> Norm:
             add_across_ranks(splits, [row.sums for row in rows])
         return [row.sums[0] for row in rows]
 
-    total = sum(squares(1.0))
+    total = sum(squares(1.0) if known is None else known)
     if total == math.inf and wide:
         terms = zip(squares(_SHRINK), rows, strict=True)
         total = sum(term if row.scalars else term * _SHRINK * _SHRINK for term, row in terms)

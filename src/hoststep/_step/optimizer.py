@@ -18,6 +18,7 @@ from hoststep._kernels import AVERAGE, Rule, numbers_in
 from hoststep._placement.checks import Naming, check_writable
 from hoststep._step import loading, saving, sharding, stored
 from hoststep._step.group import parameter_name
+from hoststep._step.in_backward import InBackward
 from hoststep._step.interrupts import Uninterrupted
 from hoststep._step.options import (
     FORMAT_VERSION,
@@ -60,7 +61,7 @@ class HostOptimizer(Optimizer):
     _signature: ClassVar[inspect.Signature]
     _fixed: ClassVar[Mapping[str, Any]] = {}
     """Options that its name decides, so that neither the constructor nor a checkpoint does."""
-    _holds_average = False
+    _holds_average = _in_backward = False
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
         try:
@@ -74,6 +75,12 @@ class HostOptimizer(Optimizer):
         self._lock = threading.RLock()
         super().__init__(params, defaults | {VERSION_KEY: FORMAT_VERSION})
         self._stepper = Stepper(self._rule, self._own_options, {})
+        self._route_gradients()
+
+    def _route_gradients(self) -> None:
+        """Now, because the first backward comes before the first step."""
+        release = bool(self.param_groups and self.param_groups[0].get("release_grads"))
+        self._stepper.route_gradients(self.param_groups, release)
 
     @property
     def _own_options(self) -> Options:
@@ -87,7 +94,10 @@ class HostOptimizer(Optimizer):
         ordinals = state.pop(_ORDINALS, {})
         super().__setstate__(state)
         vars(self).setdefault("_lock", threading.RLock())
-        self._stepper = Stepper(self._rule, self._own_options, dict(ordinals))
+        # A load comes through here too, and gradients may be waiting on the host.
+        offload = self._stepper.offload if "_stepper" in vars(self) else None
+        self._stepper = Stepper(self._rule, self._own_options, dict(ordinals), offload)
+        self._route_gradients()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -100,7 +110,10 @@ class HostOptimizer(Optimizer):
             param_group.update(whole)
             _split_off_names(param_group)
             self._try_rule(param_group, options)
+        self._refuse_in_backward("add_param_group()")
         super().add_param_group(param_group)
+        if "_stepper" in vars(self):
+            self._route_gradients()
 
     def _try_rule(self, group: dict[str, Any], options: Mapping[str, Any]) -> None:
         """So that a mistake in the rule, or options that it refuses, show before training."""
@@ -170,7 +183,71 @@ class HostOptimizer(Optimizer):
             self._refuse_under_average("step()")
             self._stepper.step(self.param_groups, self.state, scale, overflowed)
 
+    @contextlib.contextmanager
+    def step_in_backward(self, *, loss_scale: float | Tensor = _ONE) -> Iterator[None]:
+        """Updates each weight as the block's backward finishes its gradient, and frees that.
+
+        The result has the bits of `backward()`, `step()` and `zero_grad()`. If the block raises,
+        the gradients are dropped too, and the error says whether any weight was updated.
+        """
+        scale = read_loss_scale(loss_scale)
+        step = self._begin_in_backward(scale)
+        try:
+            yield
+            if step:
+                step.finish()
+            else:
+                self._in_backward = False
+                self.step(loss_scale=scale)
+        except BaseException as error:
+            if step:
+                step.abandon(error)
+            raise
+        finally:
+            self._in_backward = False
+            for group in self.param_groups:
+                for param in group["params"]:
+                    param.grad = None
+            self._route_gradients()
+        if step:
+            self._opt_called = True  # A scheduler looks for this.
+            hooks = torch_optimizer._global_optimizer_post_hooks, self._optimizer_step_post_hooks
+            for hook in (*hooks[1].values(), *hooks[0].values()):
+                hook(self, (self,), {})
+
+    @_disable_dynamo
+    def _begin_in_backward(self, loss_scale: float) -> InBackward | None:
+        """None if the gradients wait on the host for a norm, and an ordinary step follows."""
+        with self._lock:
+            self._refuse_under_average("step_in_backward()")
+            stepper = self._stepper
+            stepper.read_groups(self.param_groups, self.state)
+            if stepper.measures and not stepper.offload:
+                name = (
+                    "skip_nonfinite" if stepper.whole["max_grad_norm"] is None else "max_grad_norm"
+                )
+                raise ValueError(
+                    f"{name} needs the norm of every gradient before the first update, and "
+                    "step_in_backward() would have freed them. Pass offload=True, so that they "
+                    "wait on the host, or call backward() and then step()"
+                )
+            hooked = self._optimizer_step_pre_hooks or torch_optimizer._global_optimizer_pre_hooks
+            if hooked and not stepper.measures:
+                raise RuntimeError(
+                    "a step pre-hook expects every gradient, and under step_in_backward() they "
+                    "never exist together; remove it, or call backward() and then step()"
+                )
+            stepper.route_gradients(self.param_groups, release=stepper.offload is not None)
+            step = None if stepper.measures else InBackward(stepper, self.state, loss_scale)
+            self._in_backward = True
+            return step
+
+    def _refuse_in_backward(self, action: str) -> None:
+        if self._in_backward:
+            raise RuntimeError(f"{action} inside step_in_backward() would meet half of a step")
+
     def _refuse_under_average(self, action: str) -> None:
+        self._refuse_in_backward(action)
         if self._holds_average:
             raise RuntimeError(f"{action} inside ema_applied() would be lost when the block ends")
 
@@ -207,6 +284,7 @@ class HostOptimizer(Optimizer):
         """Visits each parameter, with its state and its options."""
         results = []
         with self._lock:
+            self._refuse_in_backward("reading the state")
             every = self._own_options.running().read_all(self.param_groups)
             for index, (group, options) in enumerate(zip(self.param_groups, every, strict=True)):
                 for position, param in enumerate(group["params"]):
@@ -273,6 +351,7 @@ class HostOptimizer(Optimizer):
 
     def state_dict(self, *, portable: bool = False) -> dict[str, Any]:
         """With `portable`, moments are decoded and residuals left out, as torch.optim has it."""
+        self._refuse_in_backward("state_dict()")
 
         def convert(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             if portable:
@@ -290,6 +369,7 @@ class HostOptimizer(Optimizer):
 
         One that does not fit is refused whole.
         """
+        self._refuse_in_backward("load_state_dict()")
         ordinals: dict[Tensor, int] = {}
 
         def convert(saved: dict[str, Any]) -> tuple[dict[Any, Any], list[dict[str, Any]]]:

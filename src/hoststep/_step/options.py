@@ -15,7 +15,7 @@ Reader = Callable[[Any], Any]
 
 VERSION_KEY = "hoststep_format"
 FORMAT_VERSION = 1
-WHOLE = ("max_grad_norm", "skip_nonfinite", "seed", "undo", "offload")
+WHOLE = ("max_grad_norm", "skip_nonfinite", "seed", "undo", "offload", "release_grads")
 """Options of the whole optimizer. Every group holds them, and all must agree."""
 
 
@@ -154,6 +154,7 @@ SHARED: dict[str, tuple[Any, Reader]] = {
     "seed": (0, _seed),
     "undo": (False, FLAG),
     "offload": (False, FLAG),
+    "release_grads": (False, FLAG),
 }
 """The options of every optimizer, with their defaults."""
 
@@ -200,6 +201,11 @@ class Options:
             name: read_option(name, group.get(name, self.defaults[name]), reader, where)
             for name, reader in self.readers.items()
         }
+        if options.get("release_grads") and not options["offload"]:
+            raise ValueError(
+                f"Invalid release_grads=True{where}: gradients go to the host, so it needs "
+                "offload=True. For weights on the CPU, step_in_backward() frees them instead"
+            )
         if self.check:
             self.check(options)
         return options

@@ -9,10 +9,12 @@ from operator import is_
 from typing import Any
 
 from torch import Tensor
+from torch._C import _current_graph_task_id
 
 from hoststep._backends import Work, requested_target
 from hoststep._kernels import Rule
 from hoststep._placement.offload.pipeline import Offload
+from hoststep._placement.offload.trip import Trip
 from hoststep._step import engines, norm, undo, updating
 from hoststep._step.group import Group, parameter_name
 from hoststep._step.interrupts import Uninterrupted
@@ -21,10 +23,15 @@ from hoststep._step.options import Options, check_agreement, in_group
 from hoststep._step.ordinals import Ordinals
 from hoststep._step.parameter import ParameterSlot
 from hoststep._step.probe.records import Verdict
-from hoststep._step.storage import States
+from hoststep._step.storage import WEIGHT_DTYPES, States, storage_for
 from hoststep._step.table import Table
 
 _OF_GROUPS = Verdict.REGROUP | Verdict.REREAD
+_CLIPS_IN_BACKWARD = (
+    "step() was called inside backward, so max_grad_norm clips only the gradients that exist so "
+    "far, each time by their own norm. Use `with optimizer.step_in_backward():` with offload=True, "
+    "which clips exactly"
+)
 
 
 class Stepper:
@@ -33,19 +40,26 @@ class Stepper:
     The caller holds the optimizer's lock.
     """
 
-    def __init__(self, rule: Rule, options: Options, ordinals: dict[Tensor, int]) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        options: Options,
+        ordinals: dict[Tensor, int],
+        offload: Offload | None = None,
+    ) -> None:
         self._rule, self._options = rule, options.running()
         self.ordinals = Ordinals(ordinals)
         self.skipped = False
         self.norm: norm.Norm | None = None
         self._table: Table[ParameterSlot] | None = None
-        self._whole: dict[str, Any] = {}
+        self.whole: dict[str, Any] = {}
         """The first group's options, for those that are of the whole optimizer."""
-        self._measures = False
+        self.measures = False
         self._target, self._outside = "", rule.outside()
-        self._past: list[undo.Entry] | None = None
+        self.past: list[undo.Entry] | None = None
         """What takes back the last step. Empty if that was skipped."""
-        self._offload: Offload | None = None
+        self.offload = offload
+        self._parts: dict[tuple[ParameterSlot, ...], Table[ParameterSlot]] = {}
 
     def step(
         self, groups: list[dict[str, Any]], states: States, loss_scale: float, overflowed: bool
@@ -67,21 +81,80 @@ class Stepper:
             verdict = table.probe(None, found, None, held, written)
         if not groups:
             return
-        if verdict or self._whole["undo"] or self._offload:
+        if verdict or self.whole["undo"] or self.offload:
             self._run_with_care(table, states, verdict, loss_scale, overflowed)
             return
         # One native call takes the step, so no signal handler can come between its parts.
         factors = (
             self._measure(table, loss_scale, overflowed)
-            if self._measures or overflowed
+            if self.measures or overflowed
             else (1 / loss_scale, 1.0)
         )
-        self.skipped, self._past = factors is None, None
+        self.skipped, self.past = factors is None, None
         if factors is not None:
             table.bump(written)
             if faulty := table.launch(Work.STEP, *factors):
                 slot = table.slots[table.active()[faulty - 1]]
                 slot.refuse(states[slot.weight])
+
+    @property
+    def slots(self) -> Sequence[ParameterSlot]:
+        return self._table.slots if self._table else ()
+
+    def read_groups(self, groups: list[dict[str, Any]], states: States) -> None:
+        """What `step` does first, for a step that is taken in parts."""
+        table = self._table
+        if table is None or self._target != requested_target() or not self._is_traced():
+            table, verdict = self._start_afresh(), Verdict.REGROUP
+        else:
+            verdict = table.probe(groups, None, None, [], [])
+        if verdict & _OF_GROUPS:
+            self._regroup(table, groups, states, verdict)
+
+    def table_of(self, slots: Sequence[ParameterSlot]) -> Table[ParameterSlot]:
+        """Backward finishes the same parts at each step, so their tables are kept."""
+        key = tuple(slots)
+        if key not in self._parts:
+            if len(self._parts) > len(self.slots):
+                self._parts.clear()
+            self._parts[key] = Table(sorted(slots, key=lambda slot: slot.position))
+        return self._parts[key]
+
+    def run_or_mend(
+        self, table: Table[ParameterSlot], states: States, factors: tuple[float, float]
+    ) -> Mended | None:
+        """Takes a part of a step if one launch will do. The ordinals have been retained."""
+        held: list[Any] = []
+        written: list[Tensor] = []
+        verdict = table.probe(None, states if isinstance(states, dict) else {}, None, held, written)
+        if verdict or self.whole["undo"] or self.offload:
+            known = self._rule, self._outside, self.ordinals, self.offload
+            return Mended(table, states, *known, verdict, retained=True)
+        table.bump(written)
+        if faulty := table.launch(Work.STEP, *factors):
+            slot = table.slots[table.active()[faulty - 1]]
+            slot.refuse(states[slot.weight])
+        return None
+
+    def route_gradients(self, groups: Sequence[dict[str, Any]], release: bool) -> None:
+        """Tells offload whether the groups' gradients leave the device during backward."""
+        if not release:
+            if self.offload:
+                self.offload.stop_releasing()
+            return
+
+        def state_bytes() -> int:
+            return sum(
+                buffer.length(param.numel()) * buffer.dtype.itemsize
+                for index, group in enumerate(groups)
+                for options in [self._options.read(group, in_group(index))]
+                for param in group["params"]
+                if param.requires_grad and param.dtype in WEIGHT_DTYPES
+                for buffer in storage_for(param, self._rule, options, self._outside).buffers
+            )
+
+        self.offload = self.offload or Offload()
+        self.offload.release([p for group in groups for p in group["params"]], state_bytes)
 
     def _is_traced(self) -> bool:
         if self._rule.outside() == self._outside:
@@ -120,10 +193,11 @@ class Stepper:
         if verdict & Verdict.REGROUP or not all(map(is_, read, table.groups)):
             table = self._relist(table, groups, read, states)
         if read:
-            self._whole = whole = read[0].read
-            self._measures = whole["max_grad_norm"] is not None or whole["skip_nonfinite"]
-            self._offload = (self._offload or Offload()) if whole["offload"] else None
-            self.norm = self.norm if self._measures else None
+            self.whole = whole = read[0].read
+            self.measures = whole["max_grad_norm"] is not None or whole["skip_nonfinite"]
+            self.offload = (self.offload or Offload()) if whole["offload"] else None
+            self.route_gradients(groups, whole["release_grads"])
+            self.norm = self.norm if self.measures else None
         self._table = table
         for known in read:
             known.accept()
@@ -145,27 +219,33 @@ class Stepper:
                 name, kept = parameter_name(group, index, position), spare.get((id(param), known))
                 slots.append(kept.pop() if kept else ParameterSlot(name, param, known, 0))
                 slots[-1].name, slots[-1].position = name, len(slots) - 1
-        if self._offload:
-            self._offload.retain(chain(states, (slot.weight for slot in slots)))
+        if self.offload:
+            self.offload.retain(chain(states, (slot.weight for slot in slots)))
+        self._parts.clear()
         sizes = [len(group["params"]) for group in groups]
         return Table(slots, list(zip(read, sizes, strict=True)))
 
     def _measure(
-        self, table: Table[ParameterSlot], loss_scale: float, overflowed: bool
+        self,
+        table: Table[ParameterSlot],
+        loss_scale: float,
+        overflowed: bool,
+        trip: Trip | None = None,
     ) -> tuple[float, float] | None:
         """The factors of the gradients, or None if the step is to be skipped."""
-        if self._measures:
+        if self.measures:
+            if self.whole["max_grad_norm"] is not None and _current_graph_task_id() != -1:
+                warnings.warn(_CLIPS_IN_BACKWARD, RuntimeWarning, stacklevel=2)
             slots = [table.slots[index] for index in table.active()]
             rows = [slot.norm_row for slot in slots if slot.norm_row]
-            value, wide = norm.measure(rows, [slot.split for slot in slots])
+            known = trip.await_gradients([slot.weight for slot in slots]) if trip else None
+            value, wide = norm.measure(rows, [slot.split for slot in slots], known)
             self.norm = norm.Norm(value / loss_scale, wide)
             overflowed = overflowed or (
-                self._whole["skip_nonfinite"] and not math.isfinite(self.norm.value)
+                self.whole["skip_nonfinite"] and not math.isfinite(self.norm.value)
             )
         return (
-            None
-            if overflowed
-            else norm.factors(loss_scale, self.norm, self._whole["max_grad_norm"])
+            None if overflowed else norm.factors(loss_scale, self.norm, self.whole["max_grad_norm"])
         )
 
     def _run_with_care(
@@ -176,7 +256,7 @@ class Stepper:
         loss_scale: float,
         overflowed: bool,
     ) -> None:
-        offload, empty = self._offload, not states
+        offload, empty, step = self.offload, not states, None
         try:
             step = Mended(table, states, self._rule, self._outside, self.ordinals, offload, verdict)
             if empty and engines.is_only_making_state():
@@ -184,25 +264,23 @@ class Stepper:
                     updating.adopt_state(step, slot)
                     slot.forget()
                 return
-            if offload and self._measures:
-                offload.fetch_all()
-            factors = self._measure(table, loss_scale, overflowed)
+            factors = self._measure(table, loss_scale, overflowed, step.trip)
             if factors is not None:
                 updating.check_scalars(step, factors)
             with Uninterrupted():
-                self.skipped, self._past = factors is None, [] if self._whole["undo"] else None
+                self.skipped, self.past = factors is None, [] if self.whole["undo"] else None
                 if factors is not None:
-                    updating.Updating(step, factors, self._past).run()
+                    updating.Updating(step, factors, self.past).run()
         finally:
             if offload:
-                offload.end_step()
+                offload.end_step([step.trip] if step and step.trip else [])
 
     def roll_back(self, states: States) -> None:
-        if self._past is None:
+        if self.past is None:
             raise RuntimeError(
                 "there is no step to roll back: rollback() needs undo=True, and goes back one "
                 "step, taken since the last rollback or load"
             )
         with Uninterrupted():
-            undo.roll_back(self._past, states)
-            self._past = None
+            undo.roll_back(self.past, states)
+            self.past = None

@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 
 from hoststep._backends import Row, Work, launch
 from hoststep._placement.checks import Naming
-from hoststep._placement.offload.pipeline import Offload
+from hoststep._placement.offload.trip import Trip
 from hoststep._step import sharding, undo
 from hoststep._step.mending import Mended
 from hoststep._step.parameter import ParameterSlot
@@ -49,14 +49,14 @@ class Updating:
             selection = step.gradients[index].selection if index in step.gradients else None
             self._entries[index] = undo.Entry.before(slot, step.state_of(slot), selection)
         # A DTensor, and a weight on a device, are not the tensors that kernels see.
-        unseen = [slot.weight for slot in slots if step.offload or sharding.is_sharded(slot.weight)]
+        unseen = [slot.weight for slot in slots if step.trip or sharding.is_sharded(slot.weight)]
         increment_version(step.written + unseen)
         shards = [slot for slot in slots if slot.split and slot.row.sums]
         if shards:
             launch([slot.row for slot in shards], Work.SUMS)
             sharding.add_across_ranks([s.split for s in shards], [s.row.sums for s in shards])
-        if step.offload:
-            self._run_offloaded(step.offload)
+        if step.trip:
+            self._run_offloaded(step.trip)
         else:
             for wave in step.waves:
                 self._run_wave(wave)
@@ -89,7 +89,7 @@ class Updating:
                 self._entries[index].replaced = replaced
                 self._past.append(self._entries[index])
 
-    def _run_offloaded(self, offload: Offload) -> None:
+    def _run_offloaded(self, trip: Trip) -> None:
         step, slots = self._step, self._slots
         whole = len(step.waves) > 1 or any(
             slots[i].stages or slots[i].row.sums for i in step.active
@@ -98,19 +98,19 @@ class Updating:
             waves: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
             for number, wave in enumerate(step.waves):
                 for index in wave:
-                    ((_, stage),) = offload.stages(slots[index].weight, divisible=False)
+                    ((_, stage),) = trip.stages(slots[index].weight, divisible=False)
                     waves[stage][number].append(index)
 
             def run_whole(stage: int) -> None:
                 for wave in waves[stage].values():
                     self._run_wave(wave)
 
-            offload.update(run_whole, divisible=False)
+            trip.update(run_whole, divisible=False)
             return
         pieces: dict[int, list[tuple[Row, int, int]]] = defaultdict(list)
         for slot in (slots[index] for index in step.active):
             stop = slot.row.elements
-            for start, stage in reversed(offload.stages(slot.weight, divisible=True)):
+            for start, stage in reversed(trip.stages(slot.weight, divisible=True)):
                 pieces[stage].append((slot.row, start, stop))
                 stop = start
 
@@ -123,6 +123,6 @@ class Updating:
                 for row, _, _ in pieces[stage]:
                     row.span = 0, row.elements
 
-        offload.update(run_pieces, divisible=True)
+        trip.update(run_pieces, divisible=True)
         launch([slots[index].row for index in step.active], Work.CELLS)
         self._finish(step.active)

@@ -28,10 +28,10 @@ class Form(NamedTuple):
     grad_dtype: torch.dtype
 
     @staticmethod
-    def of(weight: Tensor, grad: Tensor) -> "Form":
+    def of(weight: Tensor, grad_dtype: torch.dtype) -> "Form":
         shape, order = weight.shape, memory_order(weight)
         strides = dense_strides(shape, order)
-        return Form(shape, order, strides, weight.device, weight.dtype, grad.dtype)
+        return Form(shape, order, strides, weight.device, weight.dtype, grad_dtype)
 
     def fits(self, grad: Tensor) -> bool:
         found = grad.layout, grad.shape, grad.device, grad.dtype

@@ -4,16 +4,13 @@ All of this is a guess, made for speed: the step verifies every copy. Hooks run 
 threads, one for each device, and touch only that device's trains.
 """
 
-import weakref
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor
-from torch._compile import _disable_dynamo
-from torch.utils.hooks import RemovableHandle
 
+from hoststep._placement.offload.hooks import GradientHooks
 from hoststep._placement.offload.mirrors import Mirrors, Train
 
 _PATIENCE = 3
@@ -31,13 +28,13 @@ class _Forecast:
     stale_steps: int = 0
 
     @property
-    def paused(self) -> bool:
+    def resting(self) -> bool:
         return self.stale_steps >= _PATIENCE and self.stale_steps % _RETRY_EVERY != 0
 
     def count_gradient(self) -> bool:
         """Whether it seems to be the last. Twice as many come if GradScaler leaves out a step."""
         self.seen += 1
-        return self.seen in (self.expected, 2 * self.expected) and not self.paused
+        return self.seen in (self.expected, 2 * self.expected) and not self.resting
 
     def learn(self, tensors: int, stale: bool) -> None:
         """One odd step, such as an epoch's last, changes nothing."""
@@ -45,28 +42,17 @@ class _Forecast:
             self.expected = self.seen
         self.expected = self.expected or tensors
         self.seen_before, self.seen = self.seen, 0
-        self.stale_steps = self.stale_steps + 1 if stale or self.paused else 0
-
-
-@_disable_dynamo
-def _on_gradient(owner: "weakref.ref[EarlyCopies]", tensor: int, _: Tensor) -> None:
-    if early := owner():
-        early.note_gradient(tensor)
-
-
-def _remove(handles: dict[int, RemovableHandle]) -> None:
-    for handle in handles.values():
-        handle.remove()
+        self.stale_steps = self.stale_steps + 1 if stale or self.resting else 0
 
 
 class EarlyCopies:
     def __init__(self, mirrors: Mirrors) -> None:
         self._mirrors = mirrors
         self._forecasts: dict[Train, _Forecast] = defaultdict(_Forecast)
-        self._handles: dict[int, RemovableHandle] = {}
+        self._hooks = GradientHooks(self._note_gradient)
+        self.paused = False
         self.sent: list[Train] = []
         """Since the last step, in the order in which they arrive."""
-        weakref.finalize(self, _remove, self._handles)
 
     def learn(self, tensors: Collection[int], stale: Collection[Train]) -> None:
         """Called after a step, with the tensors that took part and the copies that were wasted."""
@@ -74,14 +60,12 @@ class EarlyCopies:
         for train in self._mirrors.trains:
             present = sum(tensor in tensors for tensor in train.tensors)
             self._forecasts[train].learn(present, train in stale)
-        for tensor in tensors:
-            param = self._mirrors.params[tensor]
-            if tensor not in self._handles and param.requires_grad and param.is_leaf:
-                hook = partial(_on_gradient, weakref.ref(self), tensor)
-                self._handles[tensor] = param.register_post_accumulate_grad_hook(hook)
+        self._hooks.add(self._mirrors.params[tensor] for tensor in tensors)
 
-    def note_gradient(self, tensor: int) -> None:
-        train = self._mirrors.train_of[tensor]
+    def _note_gradient(self, param: Tensor) -> None:
+        if self.paused:
+            return
+        train = self._mirrors.train_of[self._mirrors.numbers[id(param)]]
         # A graph could not end its capture with another stream at work.
         if self._forecasts[train].count_gradient() and not train.link.is_capturing():
             self._send(train)
@@ -89,7 +73,7 @@ class EarlyCopies:
     def _send(self, train: Train) -> None:
         mirrors, link = self._mirrors, train.link
         grads = {n: grad for n in train.tensors if (grad := mirrors.params[n].grad) is not None}
-        if grads and all(mirrors.forms[n].fits(grad) for n, grad in grads.items()):
+        if grads and all(type(g) is Tensor and mirrors.forms[n].fits(g) for n, g in grads.items()):
             link.order(link.download, link.compute())
             for bucket in train.buckets:
                 bucket.grads.download(mirrors.parts(bucket, grads.get))

@@ -1,32 +1,42 @@
 """Brings one step's gradients and weights to the host.
 
 No earlier copy is trusted: a tensor can be written without a trace, so a checksum on the device
-decides. Checksums are all queued at the start, and read only as their buckets come up.
+decides. Checksums are all queued at the start, and read only as their buckets come up. Released
+gradients are on their way already.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
 from hoststep._placement.offload.crossing import Parts
+from hoststep._placement.offload.host_gradient import HostGradient
 from hoststep._placement.offload.mirrors import Bucket, Copy, Mirrors, Train
 
 Find = Callable[[int], Tensor | None]
 
 
 class Fetch:
-    def __init__(self, mirrors: Mirrors, trains: Sequence[Train], weight: Find, grad: Find) -> None:
+    def __init__(
+        self,
+        mirrors: Mirrors,
+        trains: Sequence[Train],
+        weight: Find,
+        grad: Find,
+        released: Mapping[int, HostGradient] | None,
+    ) -> None:
         """Queues all that is known to be needed, in the order in which it will be."""
-        self.trains = trains
+        self.trains, self._released = trains, released or {}
         self.stale: set[Train] = set()
         """Those whose gradients had changed since their early copy."""
         self._unverified: dict[Copy, tuple[Parts, Train | None]] = {}
-        for link in mirrors.links.values():
+        for link in {train.link for train in trains}:
             link.order(link.download, link.compute())
         for train in trains:
             for bucket in train.buckets:
                 self._queue(bucket.weights, mirrors.parts(bucket, weight), None)
-                self._queue(bucket.grads, mirrors.parts(bucket, grad), train)
+                if released is None:
+                    self._queue(bucket.grads, mirrors.parts(bucket, grad), train)
 
     def _queue(self, copy: Copy, parts: Parts, sent_with: Train | None) -> None:
         if copy.filled:
@@ -59,4 +69,7 @@ class Fetch:
         self._look_ahead()
         bucket.weights.wait()
         bucket.grads.wait()
+        for tensor, start, _ in bucket.segments:
+            if gradient := self._released.get(tensor):
+                gradient.wait_for(start)
         self._look_ahead()

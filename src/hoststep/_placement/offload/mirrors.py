@@ -88,7 +88,7 @@ class Mirrors:
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._crossings: dict[torch.device, Crossing] = {}
+        self.crossings: dict[torch.device, Crossing] = {}
         self._bucket_count = 0
         self.links: dict[torch.device, device.Device] = {}
         self.params: list[Tensor] = []
@@ -97,17 +97,24 @@ class Mirrors:
         self.forms: list[Form] = []
         self.weights: dict[int, Tensor] = {}
         self.grads: dict[int, Tensor] = {}
+        self.grad_memory: dict[int, Memory] = {}
+        """The same as `grads`, flat."""
         self.trains: list[Train] = []
         self.train_of: dict[int, Train] = {}
 
     def parts(self, bucket: Bucket, find: Callable[[int], Tensor | None]) -> Parts:
         return [(s, self.forms[s.tensor], find(s.tensor)) for s in bucket.segments]
 
+    def distrust_gradients(self) -> None:
+        for train in self.trains:
+            for bucket in train.buckets:
+                bucket.grads.filled = False
+
     @torch.inference_mode(False)
     def add(self, params: Sequence[Tensor], forms: Sequence[Form], state_bytes: int) -> None:
         for place in {form.device for form in forms} - self.links.keys():
             link = device.Device(place)
-            self._crossings[place], self.links[place] = Crossing(link.place), link
+            self.crossings[place], self.links[place] = Crossing(link.place), link
         every_form = [*self.forms, *forms]
         units = buckets.divide(every_form, first=len(self.forms))
         divided = [buckets.segments_of(unit, every_form) for unit in units]
@@ -131,7 +138,7 @@ class Mirrors:
     def _add_train(
         self, unit: Unit, divided: list[list[Segment]], weights: Memory, grads: Memory, sums: Memory
     ) -> None:
-        link, crossing = self.links[unit.form.device], self._crossings[unit.form.device]
+        link, crossing = self.links[unit.form.device], self.crossings[unit.form.device]
         lengths = [sum(stop - start for _, start, stop in segments) for segments in divided]
         pairs = iter(sums.tensor.view(torch.int64).view(-1, 2))
 
@@ -154,5 +161,10 @@ class Mirrors:
             copies(weights, unit.form.weight_dtype, self.weights),
             copies(grads, unit.form.grad_dtype, self.grads),
         )
+        for tensor in unit.tensors:
+            mirror = self.grads[tensor]
+            self.grad_memory[tensor] = Memory(
+                mirror.as_strided([mirror.numel()], [1]), grads.pinned
+            )
         self.trains.append(Train(link, unit.tensors, list(members)))
         self.train_of |= dict.fromkeys(unit.tensors, self.trains[-1])

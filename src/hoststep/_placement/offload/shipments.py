@@ -5,8 +5,9 @@ once. The copies cross in shipments. When too many are under way, that stream wa
 """
 
 import threading
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -38,7 +39,9 @@ class Shipment:
     size: int = 0
     arrival: device.Event | None = None
     """None until it has left."""
-    on_departure: list[Callable[[], None]] = field(default_factory=list)
+    to_sum: list[Any] = field(default_factory=list)
+    """Weak references to the gradients that it completes, for `on_departure`."""
+    on_departure: Callable[["Shipment"], None] | None = None
 
 
 class Shipments:
@@ -51,16 +54,18 @@ class Shipments:
         self._under_way: deque[Shipment] = deque()
         self._size = 0
         self._backward = -1
+        weakref.finalize(self, _hold_for_all, link, self._under_way).atexit = False
 
     def load(
         self, segment: Segment, form: Form, grad: Tensor, host: Memory, added_to: Shipment | None
     ) -> Shipment:
-        """Takes a segment of `grad`. The caller holds the lock, and ends with `dispatch_soon`."""
+        """Takes a segment of `grad`. The caller holds the lock, and ends with `dispatch_soon`.
+
+        `added_to` has left.
+        """
         stream, size = self.link.compute(), host.tensor.nbytes
         if (shipment := self._filling) and (
-            shipment is added_to
-            or shipment.stream != stream
-            or shipment.size + size > buckets.BUCKET_ELEMENTS
+            shipment.stream != stream or shipment.size + size > 2 * buckets.BUCKET_ELEMENTS
         ):
             self.dispatch()
         while self._under_way and self._size + size > _WINDOW_BUCKETS * buckets.BUCKET_ELEMENTS:
@@ -75,7 +80,7 @@ class Shipments:
     def dispatch_soon(self) -> None:
         """Small gradients wait for others, until backward ends: a shipment takes a dozen calls."""
         backward = torch._C._current_graph_task_id()
-        if backward == -1 or (self._filling and 2 * self._filling.size > buckets.BUCKET_ELEMENTS):
+        if backward == -1 or (self._filling and self._filling.size >= buckets.BUCKET_ELEMENTS):
             self.dispatch()
         elif backward != self._backward:
             self._backward = backward
@@ -94,15 +99,20 @@ class Shipments:
                 last_writer = link.upload
             link.order(link.download, last_writer)
             link.submit(link.download, partial(_each, self._crossing.land, shipment.pieces))
-            shipment.arrival, self._filling = link.mark(link.download), None
+            shipment.arrival = link.mark(link.download)
+            self._filling = None
             self._under_way.append(shipment)
-            while shipment.on_departure:
-                shipment.on_departure.pop(0)()
+            if shipment.on_departure:
+                shipment.on_departure(shipment)
+
+    def send_off(self, shipments: Sequence[Shipment]) -> None:
+        """Sees to it that these have left."""
+        if self._filling in shipments:
+            self.dispatch()
 
     def wait(self, shipment: Shipment) -> None:
         """Until it is on the host."""
-        if shipment.arrival is None:
-            self.dispatch()
+        self.send_off([shipment])
         assert shipment.arrival is not None
         shipment.arrival.synchronize()
 
@@ -119,6 +129,11 @@ class Shipments:
             self.dispatch()
             while self._under_way:
                 self._drop_oldest()
+
+
+def _hold_for_all(link: device.Device, under_way: Sequence[Shipment]) -> None:
+    for shipment in under_way:
+        link.hold(shipment.stream, shipment.arrival)
 
 
 def _each(move: Callable[[Tensor, Memory], None], pieces: list[_Piece]) -> None:

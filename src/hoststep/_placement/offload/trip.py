@@ -1,0 +1,78 @@
+"""The trip that some weights make to the host and back, for one update.
+
+Buckets come down, are updated and go back up, each overlapping the others.
+"""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from hoststep._placement.offload.fetch import Fetch
+from hoststep._placement.offload.host_gradient import HostGradient, square_sums_of
+from hoststep._placement.offload.mirrors import Mirrors, Train
+
+
+class Trip:
+    """Making one queues its downloads, behind all that the current stream has been given."""
+
+    def __init__(
+        self,
+        mirrors: Mirrors,
+        grads: dict[int, Tensor],
+        released: dict[int, HostGradient] | None,
+        sent_early: Sequence[Train],
+    ) -> None:
+        """`grads` are on the device, unless they are `released`. Both go by number."""
+        self.mirrors, self.released = mirrors, released
+        self._weights = {tensor: mirrors.params[tensor] for tensor in grads}
+        """A weight without a gradient is neither read nor written, and is zeros on the host."""
+        active = {mirrors.train_of[tensor] for tensor in grads}
+        trains = [t for t in dict.fromkeys([*sent_early, *mirrors.trains]) if t in active]
+        self._fetch = Fetch(mirrors, trains, self._weights.get, grads.get, released)
+        self.tensors, self.stale = set(grads), self._fetch.stale
+
+    def _number(self, weight: Tensor) -> int:
+        return self.mirrors.numbers[id(weight)]
+
+    def on_host(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The tensors that will hold it and its gradient."""
+        tensor = self._number(weight)
+        return self.mirrors.weights[tensor], self.mirrors.grads[tensor]
+
+    def stages(self, weight: Tensor, divisible: bool) -> tuple[tuple[int, int], ...]:
+        """Pairs of a first element, and the stage that updates from there. A stage is a bucket."""
+        members = self.mirrors.train_of[self._number(weight)].buckets
+        if not divisible:
+            return ((0, members[-1].number),)
+        reals = 2 if weight.is_complex() else 1
+        return tuple((bucket.segments[0].start * reals, bucket.number) for bucket in members)
+
+    def await_gradients(self, weights: Sequence[Tensor]) -> list[float] | None:
+        """Until all are on the host. Released ones come with their sums of squares."""
+        if self.released is not None:
+            return square_sums_of([self.released[self._number(weight)] for weight in weights])
+        for train in self._fetch.trains:
+            for bucket in train.buckets:
+                self._fetch.wait_for(bucket)
+        return None
+
+    def update(self, run_stage: Callable[[int], None], divisible: bool) -> None:
+        """Returns while the last uploads are under way. Any thread may call."""
+        for train in self._fetch.trains:
+            for together in [[b] for b in train.buckets] if divisible else [train.buckets]:
+                for bucket in together:
+                    self._fetch.wait_for(bucket)
+                    bucket.weights.filled = False
+                    run_stage(bucket.number)
+                for bucket in together:
+                    bucket.weights.upload(self.mirrors.parts(bucket, self._weights.get))
+
+    def select_device(self) -> None:
+        """For a thread of our own."""
+        for train in self._fetch.trains[:1]:
+            train.link.select()
+
+    def end(self) -> None:
+        """Makes the current stream wait for the new weights."""
+        for link in {train.link for train in self._fetch.trains}:
+            link.order(link.compute(), link.upload)
