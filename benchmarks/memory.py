@@ -1,16 +1,21 @@
 """Peak resident memory of a few steps with clipping on GPT-2's tensors, in bytes a parameter.
 
 It counts weights, gradients, state and temporaries. Each row has a process of its own.
+`--training` trains GPT-2 itself instead, with and without `step_in_backward`.
 """
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import resource
+import statistics
 import sys
+import time
 
 import torch
 
+import hoststep
 from hoststep._cli import terminal
 from hoststep._cli.bench import peers
 from hoststep._cli.bench.cases import CASES, our_optimizer
@@ -23,6 +28,7 @@ WEIGHTS = {
 }
 STATES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 STEPS = 3
+TOKENS, ITERATIONS, MIB = 128, 9, 2**20
 
 
 def ours(rule, **options):
@@ -65,12 +71,55 @@ def measure(name, shapes):
     return (peak_bytes() - before) / workload.elements
 
 
+def train(in_backward, shrink):
+    """Peak bytes, seconds an iteration, and each gradient's bytes."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 50257 // shrink, "n_layer": max(1, 12 // shrink)}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config)
+    tokens = torch.randint(config.vocab_size, (1, TOKENS))
+    optimizer, times = hoststep.AdamW(model.parameters()), []
+    for _ in range(ITERATIONS):
+        start = time.perf_counter()
+        loss = model(tokens, labels=tokens).loss
+        with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
+            loss.backward()
+        if not in_backward:
+            optimizer.step()
+            optimizer.zero_grad()
+        times.append(time.perf_counter() - start)
+    return peak_bytes(), statistics.median(times[2:]), [p.nbytes for p in model.parameters()]
+
+
+def compare_training(shrink, as_json):
+    results, table = {}, terminal.table([""], ["peak, MiB", "iteration, ms"])
+    for name, in_backward in (("backward, then step", False), ("step_in_backward", True)):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            peak, seconds, grads = pool.apply(train, (in_backward, shrink))
+        results[name] = {"peak_bytes": peak, "seconds": seconds}
+        table.add_row(name, f"{peak / MIB:.0f}", f"{seconds * 1e3:.0f}")
+    before, after = (result["peak_bytes"] for result in results.values())
+    terminal.console(stderr=as_json).print(
+        table,
+        f"The peak is {(before - after) / MIB:.0f} MiB lower. The target, 90% of the gradients "
+        f"less the largest, is {0.9 * (sum(grads) - max(grads)) / MIB:.0f}.",
+    )
+    if as_json:
+        print(json.dumps(results, indent=1))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shrink", type=terminal.positive, default=1, help="divide sizes by this")
     parser.add_argument("--only", default="", help="only rows whose name contains this")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--training", action="store_true", help="needs transformers")
     arguments = parser.parse_args()
+    if arguments.training:
+        compare_training(arguments.shrink, arguments.json)
+        return
     shapes = CASES["gpt2-adamw"].shrunk(arguments.shrink).shapes
 
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.

@@ -4,6 +4,7 @@
 
 On a device, each contender trains the same bf16 transformer in a process of its own, so that
 memory can be told apart. Exposed time is the iteration's, less that of forward and backward alone.
+Extra device memory is the peak, less that of a loop that drops each gradient as it is made.
 `--device cpu` only checks that this code runs.
 """
 
@@ -81,6 +82,27 @@ def ours_with_torchs_clipping(model, clip, folder):
     return loop(model, hoststep.AdamW(model.parameters(), **HYPER, offload=True), clip)
 
 
+def ours_released(model, clip, folder):
+    options = {"offload": True, "release_grads": True, "max_grad_norm": CLIP if clip else None}
+    return loop(model, hoststep.AdamW(model.parameters(), **HYPER, **options))
+
+
+def ours_released_with_torchs_clipping(model, clip, folder):
+    options = {"offload": True, "release_grads": True}
+    return loop(model, hoststep.AdamW(model.parameters(), **HYPER, **options), clip)
+
+
+def ours_in_backward(model, clip, folder):
+    optimizer = hoststep.AdamW(model.parameters(), **HYPER, offload=True)
+
+    def iterate(tokens):
+        loss = model(tokens)
+        with optimizer.step_in_backward():
+            loss.backward()
+
+    return iterate
+
+
 def torchao(model, clip, folder):
     """It keeps bf16 state and no master weights, so it moves fewer bytes than the others."""
     require("torchao")
@@ -131,14 +153,34 @@ def no_offload(model, clip, folder):
 CONTENDERS = {
     OURS: ours,
     "hoststep, clip_grad_norm_": ours_with_torchs_clipping,
+    "hoststep, release_grads": ours_released,
+    "hoststep, release_grads, clip_grad_norm_": ours_released_with_torchs_clipping,
+    "hoststep, step_in_backward": ours_in_backward,
     PEERS[0]: torchao,
     PEERS[1]: zero_offload,
     "no offload (torch fused)": no_offload,
 }
+ONLY_IF_CLIP_IS = {
+    ours_with_torchs_clipping: True,
+    ours_released_with_torchs_clipping: True,
+    ours_in_backward: False,  # With a norm, it is release_grads.
+}
+
+
+def peak_without_gradients(model, tokens, module):
+    def drop(param):
+        param.grad = None
+
+    hooks = [param.register_post_accumulate_grad_hook(drop) for param in model.parameters()]
+    module.reset_peak_memory_stats()
+    model(tokens).backward()
+    for hook in hooks:
+        hook.remove()
+    return module.max_memory_allocated()
 
 
 def measure(name, clip, arguments):
-    """Seconds an iteration, seconds exposed, peak device bytes, and peak host bytes."""
+    """Seconds an iteration and exposed; peak and extra device bytes; and peak host bytes."""
     device = torch.device(arguments.device)
     module, on_gpu = getattr(torch, device.type), device.type != "cpu"
     if on_gpu:
@@ -159,41 +201,41 @@ def measure(name, clip, arguments):
         return statistics.median(times[WARM_UP:])
 
     bare = seconds(loop(model, None))
-    if on_gpu:
-        module.reset_peak_memory_stats()
+    floor = peak_without_gradients(model, tokens, module) if on_gpu else 0
     with tempfile.TemporaryDirectory() as folder:
         whole = seconds(CONTENDERS[name](model, clip, Path(folder)))
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return whole, whole - bare, module.max_memory_allocated() if on_gpu else 0, host
+    peak = module.max_memory_allocated() if on_gpu else 0
+    return whole, whole - bare, peak, peak - floor, host
 
 
 def compare(arguments):
     context, verdicts = multiprocessing.get_context("spawn"), []
-    print("| Optimizer | Clips | Iteration, ms | Exposed, ms | Device, GiB | Host, GiB |")
-    print("|---|---|---|---|---|---|", flush=True)
+    print("| Optimizer | Clips | Iteration, ms | Exposed, ms | Device, GiB | Extra, GiB ", end="")
+    print("| Host, GiB |\n|---|---|---|---|---|---|---|", flush=True)
     for clip in (False, True):
         exposed = {}
         for name, build in CONTENDERS.items():
-            if build is ours_with_torchs_clipping and not clip:
+            if ONLY_IF_CLIP_IS.get(build, clip) != clip or arguments.only not in name:
                 continue
             with ProcessPoolExecutor(1, context) as process:
                 try:
                     result = process.submit(measure, name, clip, arguments).result()
                 except UnsupportedError as reason:
-                    cells = f"{reason} | | |"
+                    cells = f"{reason} | | | |"
                 except Exception as error:  # Out of memory, or a peer that cannot be built.
                     if name.startswith(OURS):
                         raise
-                    cells = f"failed: {repr(error)[:80]} | | |"
+                    cells = f"failed: {repr(error)[:80]} | | | |"
                 else:
-                    whole, exposed[name], on_device, on_host = result
+                    whole, exposed[name], *sizes = result
                     cells = f"{whole * 1e3:.1f} | {exposed[name] * 1e3:.1f} | "
-                    cells += f"{on_device / GIB:.2f} | {on_host / GIB:.2f}"
+                    cells += " | ".join(f"{size / GIB:.2f}" for size in sizes)
             print(f"| {name} | {'yes' if clip else 'no'} | {cells} |", flush=True)
         peers = [name for name in PEERS if name in exposed]
-        if peers and arguments.device != "cpu":
+        if peers and OURS in exposed and arguments.device != "cpu":
             best = min(peers, key=exposed.get)
             verdicts.append(
                 f"{'With' if clip else 'Without'} clipping, hoststep's exposed time is "
@@ -210,6 +252,7 @@ def main():
     parser.add_argument("--width", type=int, default=1024, help="a multiple of 64")
     parser.add_argument("--batch", type=int, default=8, help=f"sequences of {CONTEXT} tokens")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", default="", help="only contenders whose name contains this")
     arguments = parser.parse_args()
     with torch.device("meta"):
         shapes = [p.shape for p in LanguageModel(arguments.layers, arguments.width).parameters()]
@@ -220,6 +263,8 @@ def main():
         offload_simulation.report(shapes, arguments.rounds)
     else:
         compare(arguments)
+        limit = 2 * max(shape.numel() for shape in shapes) / GIB + 0.5
+        print(f"With release_grads, the target for extra device memory is {limit:.2f} GiB.")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """Offload's pipeline against its slowest stage, on a simulated device. Run offload.py.
 
 The scheduling, the updates and the clock are real. The device only keeps time: it moves no bytes,
-so it takes none of the host's memory bandwidth, as a real copy would. Backward is taken to be long
-enough to hide early copies. A step is timed until the next forward could start.
+so it takes none of the host's memory bandwidth, as a real copy would. A step is timed from the end
+of backward until the next forward could start.
 """
 
+import contextlib
 import statistics
+import threading
 import time
+from functools import partial
 from unittest import mock
 
 import torch
@@ -16,16 +19,21 @@ from hoststep._placement.offload import device, mirrors
 
 PCIE_4 = 25e9
 DEVICE_SECONDS_PER_BYTE = 7 / 900e9  # Snapshot and checksum make seven passes, at 900 GB/s.
+SNAPSHOT_SECONDS_PER_BYTE = 2 / 900e9
 QUEUEING_SECONDS = 200e-6  # Of the host's time, for each copy or checksum of a bucket.
 
 
 def wait_until(moment):
-    while time.perf_counter() < moment:
-        pass
+    """Lets other Python threads run, as a wait for a real device does."""
+    while (left := moment - time.perf_counter()) > 0:
+        time.sleep(left - 150e-6 if left > 300e-6 else 0)
 
 
 class Stream:
     free_at = 0.0
+
+    def spend(self, seconds):
+        self.free_at = max(self.free_at, time.perf_counter()) + seconds
 
 
 class Event:
@@ -46,6 +54,7 @@ class TimedDevice:
 
     def __init__(self):
         self._compute, self.download, self.upload = Stream(), Stream(), Stream()
+        self._thread = threading.local()
         self.bytes_per_second = PCIE_4
         self.gradient_version = 0
         self.real_crossing = mirrors.Crossing(torch.device("cpu"))
@@ -59,10 +68,17 @@ class TimedDevice:
     @torch.no_grad()
     def submit(self, stream, work, touched=()):
         wait_until(time.perf_counter() + QUEUEING_SECONDS)
-        stream.free_at = max(stream.free_at, time.perf_counter()) + work()
+        self._thread.stream = stream
+        work()
 
     def order(self, later, earlier):
         later.free_at = max(later.free_at, earlier.free_at)
+
+    def hold(self, stream, until):
+        stream.free_at = max(stream.free_at, until.moment)
+
+    def select(self):
+        pass
 
     def mark(self, stream):
         return Event(stream.free_at)
@@ -77,35 +93,71 @@ class TimedDevice:
         if self.real_crossing:  # Once, so that the updates have real numbers to work on.
             self.real_crossing.read(parts, host, checksum, copy)
         checksum.tensor.fill_(0 if parts[0][2].requires_grad else self.gradient_version)
-        return self.seconds(host.tensor.nbytes, copy)
+        self._thread.stream.spend(self.seconds(host.tensor.nbytes, copy))
 
     def write(self, parts, host, checksum):
-        return self.seconds(host.tensor.nbytes)
+        self._thread.stream.spend(self.seconds(host.tensor.nbytes))
+
+    def snapshot(self, segment, form, grad):
+        self._compute.spend(
+            (segment.stop - segment.start) * grad.itemsize * SNAPSHOT_SECONDS_PER_BYTE
+        )
+        return self.real_crossing and self.real_crossing.snapshot(segment, form, grad)
+
+    def land(self, snapshot, host):
+        if self.real_crossing:
+            self.real_crossing.land(snapshot, host)
+        self._thread.stream.spend(host.tensor.nbytes / self.bytes_per_second)
+
+
+class Layer(torch.autograd.Function):
+    """Its backward takes the device some time, and gives a gradient that was made before."""
+
+    @staticmethod
+    def forward(context, hidden, weight, grad, spend):
+        context.grad, context.spend = grad, spend
+        return hidden.clone()
+
+    @staticmethod
+    def backward(context, hidden):
+        context.spend()
+        return hidden, context.grad.detach(), None, None
 
 
 class Simulation:
-    def __init__(self, shapes, max_grad_norm):
+    def __init__(self, shapes, max_grad_norm, **options):
         self.link = TimedDevice()
         values = torch.randn(max(shape.numel() for shape in shapes), dtype=torch.bfloat16)
         self.params = [values[: s.numel()].view(s).clone().requires_grad_() for s in shapes]
         self.grads = [param.detach().clone() for param in self.params]
-        self.plain = hoststep.AdamW(self.params, max_grad_norm=max_grad_norm)
-        self.offloaded = hoststep.AdamW(self.params, max_grad_norm=max_grad_norm, offload=True)
-        self.backward()
+        self.size = sum(param.nbytes for param in self.params)
+        twins = [param.detach() for param in self.params]
+        for twin, grad in zip(twins, self.grads, strict=True):
+            twin.grad = grad
+        self.plain = hoststep.AdamW(twins, max_grad_norm=max_grad_norm)
         self.plain.step()
         with (
             mock.patch.object(device, "Device", lambda _: self.link),
             mock.patch.object(mirrors, "Crossing", lambda _: self.link),
         ):
+            self.offloaded = hoststep.AdamW(
+                self.params, max_grad_norm=max_grad_norm, offload=True, **options
+            )
+            self.backward()
             self.offloaded.step()
         self.link.real_crossing = None
 
-    def backward(self):
+    def backward(self, seconds=0.0):
+        """Returns the moment at which it would end if nothing held the device up."""
         self.link.gradient_version += 1
-        for param, grad in zip(reversed(self.params), reversed(self.grads), strict=True):
+        hidden, compute = torch.zeros(()), self.link.compute()
+        for param, grad in zip(self.params, self.grads, strict=True):
             param.grad = None
-            param.backward(grad.detach())
-        self.link.drain()
+            spend = partial(compute.spend, seconds * param.nbytes / self.size)
+            hidden = Layer.apply(hidden, param, grad, spend)
+        end = time.perf_counter() + seconds
+        hidden.backward()
+        return end
 
     def update_seconds(self):
         """The update stage alone: the same kernels, in one launch."""
@@ -114,17 +166,29 @@ class Simulation:
         return time.perf_counter() - start
 
     def step_seconds(self, stale):
+        """Backward is taken to be long enough to hide early copies."""
         self.backward()
+        self.link.drain()
         self.link.gradient_version += stale
         start = time.perf_counter()
         self.offloaded.step()
         wait_until(self.link.compute().free_at)
         return time.perf_counter() - start
 
+    def seconds_after(self, backward_seconds, in_backward):
+        """All that the optimizer adds to a backward of that length."""
+        self.offloaded.zero_grad()
+        with self.offloaded.step_in_backward() if in_backward else contextlib.nullcontext():
+            end = self.backward(backward_seconds)
+        if not in_backward:
+            self.offloaded.step()
+        self.link.drain()
+        return time.perf_counter() - end
+
 
 def rows(shapes, max_grad_norm, rounds):
     simulation = Simulation(shapes, max_grad_norm)
-    size = sum(param.nbytes for param in simulation.params)
+    size = simulation.size
     balanced = size / statistics.median(simulation.update_seconds() for _ in range(3))
     clipping = ", max_grad_norm" if max_grad_norm else ""
     for stale in (False, True):
@@ -143,6 +207,21 @@ def rows(shapes, max_grad_norm, rounds):
             )
 
 
+def released_row(name, shapes, max_grad_norm, in_backward, target, rounds):
+    simulation = Simulation(shapes, max_grad_norm, release_grads=True)
+    # The update alone, so a separate pass for the norm would show in the ratio.
+    simulation.plain.param_groups[0]["max_grad_norm"] = None
+    copy, samples = simulation.link.seconds(simulation.size), []
+    for _ in range(rounds + 1):
+        update = simulation.update_seconds()
+        slowest = max(copy, update)
+        left = simulation.seconds_after(slowest, in_backward)
+        samples.append((update, slowest, left, left / (update if in_backward else slowest)))
+    update, slowest, left, ratio = map(statistics.median, zip(*samples[1:], strict=True))
+    times = " | ".join(f"{seconds * 1e3:.0f}" for seconds in (slowest, copy, update, left))
+    return f"| {name} | {times} | {ratio:.2f} of {target} |"
+
+
 def report(shapes, rounds):
     print("| Gradients | Bus | Copy each way, ms | Update, ms | Step, ms | Step / slowest stage |")
     print("|---|---|---|---|---|---|")
@@ -151,3 +230,11 @@ def report(shapes, rounds):
             print(row, flush=True)
     print("\nSimulated. The target is 1.2. With max_grad_norm, no update starts before the last")
     print("gradient has arrived, so gradients that changed are copied before the pipeline begins.")
+
+    print("\n| release_grads, PCIe 4 | Backward, ms | Copy each way, ms | Update, ms ", end="")
+    print("| Left after backward, ms | Ratio |\n|---|---|---|---|---|---|")
+    for name, max_grad_norm, in_backward, target in (
+        ("step_in_backward", None, True, "the update. The target is 0.15"),
+        ("max_grad_norm", 1.0, False, "the slowest stage. The target is 1.2"),
+    ):
+        print(released_row(name, shapes, max_grad_norm, in_backward, target, rounds), flush=True)
