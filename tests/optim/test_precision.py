@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import hoststep
 from tests.optim.catalogue import (
     ADAGRAD,
     ADAM,
@@ -233,9 +234,14 @@ class TestStochasticRounding:
 
     def test_a_weight_and_its_moments_get_different_noise(self):
         param = weight(torch.ones(50_000), 1, BF16)
-        options = {"rounding": "stochastic", "state_dtype": BF16, "amsgrad": True}
-        state = repeat(ADAM([param], **options), 1).state[param]
-        stored = [param.detach(), state["exp_avg"], state["exp_avg_sq"], state["max_exp_avg_sq"]]
+
+        @hoststep.optimizer(a=hoststep.State(), b=hoststep.State(), c=hoststep.State())
+        def Triplets(weight, grad, state):
+            state.a = state.b = state.c = 0.1 * grad
+            return weight - 0.1 * grad
+
+        state = repeat(Triplets([param], rounding="stochastic", state_dtype=BF16), 1).state[param]
+        stored = [param.detach(), state["a"], state["b"], state["c"]]
         assert_independent([(values == values.max()).double() for values in stored])
 
     def test_tensors_that_join_later_get_noise_of_their_own(self):
@@ -369,12 +375,16 @@ class TestNarrowState:
         wanted = inputs @ torch.randn(200) + torch.randn(256)
 
         def fit(state_dtype):
-            param = weight(torch.zeros(200))
-            optimizer = kind([param], lr=0.3 if kind is ADAGRAD else 0.03, state_dtype=state_dtype)
+            # One step's loss swings by 8% under Lamb, so this averages over steps and over noise.
+            params, losses = [weight(torch.zeros(200)) for _ in range(8)], []
+            optimizer = kind(params, lr=0.3 if kind is ADAGRAD else 0.03, state_dtype=state_dtype)
             for _ in range(200):
-                param.grad = inputs.T @ (inputs @ param.detach() - wanted) / 256
+                errors = torch.stack(params).detach() @ inputs.T - wanted
+                for param, grad in zip(params, errors @ inputs / 256, strict=True):
+                    param.grad = grad
                 optimizer.step()
-            return (inputs @ param - wanted).square().mean()
+                losses.append(errors.square().mean())
+            return sum(losses[-20:]) / 20
 
         assert fit(state_dtype) < 1.1 * fit(F32) < 0.2 * wanted.square().mean()
 

@@ -145,6 +145,8 @@ class Operands:
 
     def run(self) -> dict[str, Tensor]:
         """Updates the weight and its moments. Gives the new values of `stages.small`."""
+        if not self._shape.numel():  # The mean of nothing would leave NaN in the lines.
+            return {}
         small = {name: self._evaluate(value) for name, value in self.stages.small.items()}
         run_once(*self._bound(self.stages.stage(None)))
         return small
@@ -221,19 +223,12 @@ class Operands:
 
     def _reduce(self, value: Value) -> Tensor:
         (term,), (kind, dims, reduced) = value.args, value.attr
-        elements = self._shape.numel()
-        if not elements:
-            shape = [
-                1 if dim in reduced or dim not in dims else size
-                for dim, size in enumerate(self._shape)
-            ]
-            return self._new(DTYPES[value.type]).new_zeros(shape)
         in_kernel = (
             self.stages.dims(term) == dims == self.stages.all_dims and term.op not in _LEAVES
         )
         if (
             in_kernel
-            and elements > _SLAB_ELEMENTS
+            and self._shape.numel() > _SLAB_ELEMENTS
             and self.rows is None
             and term not in self._known
         ):
