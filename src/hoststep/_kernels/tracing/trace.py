@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from hoststep._ir import F64, Type, Value, constant, reachable, scalar, select
+from hoststep._ir import BOOL, F64, Type, Value, constant, reachable, rewriter, scalar, select
 from hoststep._ir.interpreter import work_out
 from hoststep._kernels.state import State
 from hoststep._kernels.tracing import paths
@@ -22,6 +22,7 @@ NUMBER = float
 """Stands, in the form of a rule's options, for a value that is known only at run time."""
 
 COUNT_BEFORE = scalar("state.step", F64)
+_IS_FIRST = (COUNT_BEFORE + 1.0).equals(1.0)
 _NO_FAULT = constant(0, F64)
 _LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 
@@ -69,7 +70,9 @@ class Trace:
 
     @cached_property
     def counts_steps(self) -> bool:
-        formulas = [value.attr for value in reachable(self.roots, "scalar")]
+        """Whether it needs to know more than which step is the first."""
+        later = rewriter(lambda value: constant(False, BOOL) if value is _IS_FIRST else None)
+        formulas = [later(value.attr) for value in reachable(self.roots, "scalar")]
         return COUNT_BEFORE in reachable(formulas, "scalar")
 
 
