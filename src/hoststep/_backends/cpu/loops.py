@@ -21,7 +21,6 @@ PARAMETERS = (
 )
 _SUM_LANES = 16  # The same on every target, or sums would round differently.
 _CACHE_LINE = 64
-_PREFETCH_BYTES = 256  # On Zen 4, 1 KiB was 5-15% slower.
 
 
 @cache
@@ -147,7 +146,7 @@ class _Pass:
             distance = offset * buffer.dtype.itemsize
             if not buffer.per_block and distance % _CACHE_LINE == 0:
                 here = self.address(buffer, index)
-                ahead = self.code.element("i8", here, distance + _PREFETCH_BYTES)
+                ahead = self.code.element("i8", here, distance + self.target.prefetch_bytes)
                 hints = ("i32", 0), ("i32", 3), ("i32", 1)  # Read, keep, data.
                 self.code.call("void", "llvm.prefetch.p0", ("ptr", ahead), *hints)
 

@@ -1,7 +1,7 @@
 """The instruction sets that kernels are built for, and the choice among them."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -21,6 +21,7 @@ class Target:
     """Elements in one turn of a kernel's loop."""
     native_half: bool
     requires: frozenset[str] = frozenset()
+    prefetch_bytes: int = 256
 
     @property
     def architecture(self) -> str:
@@ -60,6 +61,9 @@ def host_features() -> frozenset[str]:
 @cache
 def available_targets() -> tuple[Target, ...]:
     targets = targets_for(llvm.get_process_triple())
+    # 1 KiB was 5-7% faster than 256 bytes on Ice Lake, and 5-15% slower on Zen 4. SSE4a is AMD's.
+    if "sse2" in host_features() and "sse4a" not in host_features():
+        targets = [replace(target, prefetch_bytes=1024) for target in targets]
     return tuple(target for target in targets if target.requires <= host_features())
 
 
