@@ -45,8 +45,7 @@ class Table(Generic[_S]):
                 self._rows_address,
                 0,
                 start_of(self._differing),
-                0,
-                0,
+                *[0] * (len(TableField) - TableField.DIFFERING_COUNT),
             ),
         )
         self.address, self._room = start_of(self._record), -1
@@ -69,8 +68,10 @@ class Table(Generic[_S]):
         if self._native is None:
             return plain.probe(self, groups, states, given, held, written)
         if self._room != (most := Watches.most):
-            self._spans = words(4 * most * len(self.slots) + 2)
-            self._record[TableField.SPANS], self._room = start_of(self._spans), most
+            pairs, self._room = most * len(self.slots) + 1, -1
+            self._spans = words(4 * 2 * pairs)
+            self._record[TableField.SPANS :] = array("Q", (start_of(self._spans), pairs, 0, 0))
+            self._room = most
         return self._native(self.address, groups, states, given, held, written)
 
     def note(self, active: list[int], differing: list[int]) -> None:

@@ -13,7 +13,7 @@ from hoststep._ir.interpreter import work_out
 from hoststep._step.binding import bind, run_once
 from hoststep._step.table import Given
 from hoststep.deepspeed._rules import inverse_adam
-from hoststep.deepspeed._settings import NUMBER_NAMES, Numbers
+from hoststep.deepspeed._settings import NUMBER_NAMES, Numbers, check_call
 from hoststep.deepspeed._updates import conformed, updates_for
 
 _SMALLEST_DIVISOR = torch.finfo(torch.float32).eps
@@ -35,7 +35,8 @@ def _rehearsal(kernel: Kernel) -> Kernel:
 def roll_back(
     name: str, decoupled: bool, corrected: bool, tensors: tuple[Tensor, ...], numbers: Numbers
 ) -> None:
-    named = dict(zip(NUMBER_NAMES, map(float, numbers), strict=True))
+    check_call(numbers, corrected)
+    named = dict(zip(NUMBER_NAMES, map(float, numbers), strict=False))
     half = any(getattr(moment, "dtype", None) is torch.float16 for moment in tensors[2:])
     variant = inverse_adam(decoupled or not named["weight_decay"], corrected, half)
     updates = updates_for(variant, tensors)

@@ -35,6 +35,7 @@ class Variant:
     trace: Trace
     moments: tuple[str, ...]
     """As the rule names them."""
+    corrected: bool
 
 
 def _variant(rule: Rule, **flags: Any) -> Variant:
@@ -42,7 +43,11 @@ def _variant(rule: Rule, **flags: Any) -> Variant:
         {name: p.default for name, p in rule.parameters.items()} | _RUN_TIME | flags
     )
     trace, _ = rule.trace(options, 1, F32)
-    return Variant(trace, tuple(name for name in rule.states if name in trace.states))
+    return Variant(
+        trace,
+        tuple(name for name in rule.states if name in trace.states),
+        flags.get("bias_correction", False),
+    )
 
 
 def UncorrectedLamb(

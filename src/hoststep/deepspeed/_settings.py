@@ -1,8 +1,9 @@
 """Checks DeepSpeed's hyperparameters, and lays them out as its slots' formulas read them."""
 
 import math
+import sys
+from array import array
 from collections.abc import Mapping
-from operator import index
 from typing import Any
 
 Settings = Mapping[str, Any]
@@ -13,7 +14,11 @@ NUMBER_NAMES = (
     *("state.step", "grad_factor", "lr", "betas[0]", "betas[1]", "eps", "weight_decay"),
     *("coefficients[0]", "coefficients[1]"),
 )
-"""The first is the count before the step."""
+"""The first is the count before the step. An op may leave out the last two."""
+
+_ANY, _SIZE, _BETA = (-sys.float_info.max, math.inf), (0.0, math.inf), (0.0, 1.0)
+USUAL = array("d", (*_SIZE, *_ANY, *_ANY, *_BETA, *_BETA, *_SIZE * 4))
+"""For each number: a range, open at the top, in which `check_call` finds no fault."""
 
 _NOT_NEGATIVE = ("eps", "weight_decay", "max_grad_norm", "min_coeff", "max_coeff")
 
@@ -51,29 +56,10 @@ def of_group(group: Settings) -> Numbers:
     return tuple(map(float, (group["lr"], *group.get("betas", (0.0, 0.0)), *rest)))
 
 
-def of_call(
-    step: int,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    decay: float,
-    corrected: object,
-    scale: float = 1.0,
-) -> Numbers:
-    """An op's numbers. It is called for every tensor, so the usual case is one condition."""
-    usual = 0 <= beta1 < 1 and 0 <= beta2 < 1 and eps >= 0 and decay >= 0
-    if not (usual and index(step) >= 1 and math.isfinite(lr * scale)):
-        if index(step) < 1:
-            raise ValueError(f"steps count from 1, but step is {step}")
-        check(
-            {
-                "lr": lr,
-                "betas": (beta1, beta2),
-                "eps": eps,
-                "weight_decay": decay,
-                "bias_correction": corrected,
-            }
-        )
-        finite("the gradient's scale", scale)
-    return step - 1, scale, lr, beta1, beta2, eps, decay, 0.0, 0.0
+def check_call(numbers: Numbers, corrected: bool) -> None:
+    count, scale, lr, beta1, beta2, eps, weight_decay = numbers[:7]
+    if count < 0:
+        raise ValueError(f"steps count from 1, but step is {count + 1}")
+    settings = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": weight_decay}
+    check(settings | {"bias_correction": corrected})
+    finite("the gradient's scale", scale)

@@ -5,6 +5,7 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch.autograd.graph import increment_version
 from hoststep._backends import Formulas, Work, launch, requested_target
 from hoststep._backends import Numbers as RowNumbers
 from hoststep._backends.cpu.jit import address_of
-from hoststep._backends.cpu.launch import Workshop, workshop
+from hoststep._backends.cpu.launch import circumstances, workshop
 from hoststep._backends.memory import check_backed
 from hoststep._backends.words import doubles, start_of
 from hoststep._formats import Flushed, Nearest
@@ -30,13 +31,13 @@ from hoststep._step.probe.watches import Form, Watch
 from hoststep._step.slot import Slot
 from hoststep._step.table import Given, Table
 from hoststep.deepspeed._rules import Variant
-from hoststep.deepspeed._settings import NUMBER_NAMES, Numbers
+from hoststep.deepspeed._settings import NUMBER_NAMES, USUAL, Numbers, check_call
 
 HOST = ("cpu",)
 HOST_OR_XPU = ("cpu", "xpu")
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_pack = struct.Struct(f"{len(NUMBER_NAMES)}d").pack_into
+_PACKERS = [struct.Struct(f"{count}d").pack_into for count in range(1 + len(NUMBER_NAMES))]
 _MOST_KEPT_SLOTS = 1 << 16
 
 
@@ -137,14 +138,15 @@ class Updates:
         self.table = Table([_Slot() for _ in range(length)])
         self.ready_for: object = None
 
-    def make_ready(self, shop: Workshop) -> None:
+    def make_ready(self, variant: Variant) -> None:
         """After a run of its one slot: lets `update` do both `prepare` and `run`, while it fits."""
         if not isinstance(probe := native.find(), str):
-            numbers, launcher = start_of(self.table.slots[0].numbers), address_of(shop.call)
-            # In the order of CallField.
-            self._call = array("Q", (self.table.address, numbers, launcher, shop.address))
+            now, self._workshop = circumstances(), workshop()
+            numbers = start_of(self.table.slots[0].numbers), start_of(USUAL)
+            launcher = address_of(self._workshop.call), self._workshop.address
+            self._call = array("Q", (self.table.address, *numbers, *launcher))  # As in CallField.
             self.update, self.call = probe.update, start_of(self._call)
-            self.ready_for = shop, self._target
+            self.ready_for = variant, now
 
     def prepare(
         self, variants: Sequence[Variant], given: Given, name_of: Callable[[int], str]
@@ -189,7 +191,7 @@ class Updates:
         (written, waves), slots = prepared, self.table.slots
         for slot, own in zip(slots, numbers, strict=True):
             if own:
-                _pack(slot.numbers, 0, *own)
+                _PACKERS[len(own)](slot.numbers, 0, *own)
         increment_version(written)
         if waves is None:
             self.table.launch(Work.STEP | hints)
@@ -208,6 +210,9 @@ def _with_storage(given: Given, index: int) -> tuple[Tensor, ...]:
 
 class _Kept(threading.local):
     """Ops have no optimizer to keep slots for them, so tensors of one form share theirs."""
+
+    last: Any = SimpleNamespace(ready_for=None)
+    """What the last op on one tensor used."""
 
     def __init__(self) -> None:
         self.updates: dict[Any, Updates] = {}
@@ -235,14 +240,20 @@ def updates_for(
 
 def update_one(name: str, variant: Variant, tensors: tuple[Tensor, ...], numbers: Numbers) -> None:
     """DeepSpeed calls its ops once for each tensor, so the usual case is one native call."""
-    updates = updates_for(variant, tensors)
-    shop = workshop()
-    if updates.ready_for != (shop, requested_target()) or updates.update(
-        updates.call, tensors, numbers
+    now, last = (variant, circumstances()), _kept.last
+    if last.ready_for == now and not last.update(last.call, tensors, numbers):
+        return
+    updates = _kept.last = updates_for(variant, tensors)
+    if (
+        updates is last
+        or updates.ready_for != now
+        or updates.update(updates.call, tensors, numbers)
     ):
+        check_call(numbers, variant.corrected)
         given: Given = [tensors]
-        updates.run(updates.prepare((variant,), given, lambda _: name), (numbers,), Work.IN_A_ROW)
-        updates.make_ready(workshop())
+        prepared = updates.prepare((variant,), given, lambda _: name)
+        updates.run(prepared, [numbers], Work.IN_A_ROW)
+        updates.make_ready(variant)
 
 
 def update_lists(
@@ -254,6 +265,7 @@ def update_lists(
     numbers: Numbers,
 ) -> None:
     """`tensor_lists` are the gradients, the weights, then each moment's tensors."""
+    check_call(numbers, variant.corrected)
     if chunk_size < 1:
         raise ValueError(f"{name}: chunk_size must be positive, not {chunk_size}")
     if noop_flag is not None and noop_flag.any():

@@ -86,6 +86,11 @@ class _Phase(Fields):
     PASS = auto()
     """RowField.SUMS_PASS or STORES_PASS."""
     THREADS = auto()
+    WARM = auto()
+    """The first row, and then its _WARMED."""
+
+
+_WARMED = (RowField.ADDRESSES, RowField.SCALARS)
 
 
 def _function(name: str, parameters: str, result: str = "internal void") -> Function:
@@ -165,6 +170,15 @@ def _cursor(code: Function, thread: str) -> str:
 def _work(target: Target) -> Function:
     """One thread's part of a phase. It finishes the phase even if no other thread turns up."""
     code = _function("work", "ptr %phase, i64 %thread")
+    # Another thread has just written all this. Asked for together, it comes in the time of one.
+    for place in range(1 + len(_WARMED)):
+        for line in range(2):
+            address = code.element(
+                "[64 x i8]", code.read("ptr", "%phase", _Phase.WARM + place), line
+            )
+            code.call(
+                "void", "llvm.prefetch.p0", ("ptr", address), ("i32", 0), ("i32", 3), ("i32", 1)
+            )
     shop = code.read("ptr", "%phase", _Phase.SHOP)
     threads, chunks = (code.read("i64", "%phase", f) for f in (_Phase.THREADS, _Phase.CHUNKS))
     offset = code.integer("mul", "%thread", code.read("i64", shop, Shop.SCRATCH_PER_THREAD))
@@ -342,6 +356,9 @@ def _run_passes(code: Function, phase: str, all_threads: str) -> None:
         code.write("i64", code.read("i64", chunks), phase, _Phase.CHUNKS)
         code.write("i64", length, phase, _Phase.CHUNK_LENGTH)
         code.write("i64", threads, phase, _Phase.THREADS)
+        leader = code.read("ptr", "%rows", first)
+        for place, warm in enumerate((leader, *(code.read("ptr", leader, f) for f in _WARMED))):
+            code.write("ptr", warm, phase, _Phase.WARM + place)
         with code.when(code.both(sums, _wanted(code, Work.SUMS))):
             code.do(f"call void @run_phase(ptr {phase}, i64 {RowField.SUMS_PASS})")
             with _each_row(code, first, end) as (_, row):
@@ -358,7 +375,7 @@ def source(target: Target, route: str) -> str:
     )
     code = _function("launch", parameters, "i64")
     threads = code.read("i64", "%shop", Shop.THREADS)
-    phase, faulty = code.variable(f"[{len(_Phase)} x i64]"), code.variable("i64", 0)
+    phase, faulty = code.variable(f"[{len(_Phase) + len(_WARMED)} x i64]"), code.variable("i64", 0)
     code.write("ptr", "%shop", phase, _Phase.SHOP)
     with ieee_mode(code, target):
         with code.when(_wanted(code, Work.SCALARS)):

@@ -6,17 +6,18 @@ import os
 import threading
 from array import array
 
-import torch
+from torch import get_num_threads
 
 from hoststep._backends.cpu import carrying, driver, openmp, strided
 from hoststep._backends.cpu.driver import CHUNK
-from hoststep._backends.cpu.targets import choose_target
+from hoststep._backends.cpu.targets import choose_target, target_variable
 from hoststep._backends.cpu.threads import choose_threads
 from hoststep._backends.environment import watcher
 from hoststep._backends.words import start_of, words
 
-_needs = (0, False)
-"""Of all rows so far: the most buffers of a strided one, and whether one carries a value."""
+_needs = (0, False, os.getpid())
+"""Of all rows so far: the most buffers of a strided one, and whether one carries a value. Then the
+process, since threads do not survive a fork."""
 _needs_lock = threading.Lock()
 
 
@@ -24,14 +25,14 @@ def reserve(strided_buffers: int, carries: bool) -> None:
     global _needs
     if strided_buffers > _needs[0] or carries > _needs[1]:
         with _needs_lock:
-            _needs = max(_needs[0], strided_buffers), _needs[1] or carries
+            _needs = max(_needs[0], strided_buffers), _needs[1] or carries, _needs[2]
 
 
 class Workshop:
     """What one Python thread's launches share. Only the pages that are used take memory."""
 
     def __init__(self, threads: int) -> None:
-        buffers, carries = _needs
+        buffers, carries, _ = _needs
         runtime = openmp.find_runtime()
         self.call = driver.entry_point(
             choose_target("generic"), runtime.route if runtime else "gomp"
@@ -57,16 +58,26 @@ class _PerThread(threading.local):
 _per_thread = _PerThread()
 _threads_variable, _ranks_variable = watcher("HOSTSTEP_NUM_THREADS"), watcher("LOCAL_WORLD_SIZE")
 
+
+def _outdate_workshops() -> None:
+    global _needs
+    _needs = *_needs[:2], os.getpid()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: vars(_per_thread).clear())
+    os.register_at_fork(after_in_child=_outdate_workshops)
+
+
+def circumstances() -> tuple[object, ...]:
+    """All that the choice of a thread's workshop and target depends on."""
+    return _threads_variable(), _ranks_variable(), target_variable(), get_num_threads(), _needs
 
 
 def workshop() -> Workshop:
-    circumstances = _threads_variable(), _ranks_variable(), torch.get_num_threads(), _needs
-    if circumstances != _per_thread.circumstances:
+    if (now := circumstances()) != _per_thread.circumstances:
         _per_thread.circumstances = None
         _per_thread.workshop = Workshop(choose_threads().number)
-        _per_thread.circumstances = circumstances
+        _per_thread.circumstances = now
     return _per_thread.workshop
 
 

@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 
 from hoststep._backends.environment import watcher
 
-_target_variable = watcher("HOSTSTEP_TARGET")
+target_variable = watcher("HOSTSTEP_TARGET")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def available_targets() -> tuple[Target, ...]:
 
 def requested_target() -> str:
     """HOSTSTEP_TARGET, or "" to choose. A row keeps the target that it was made for."""
-    return os.environ["HOSTSTEP_TARGET"] if _target_variable() else ""
+    return os.environ["HOSTSTEP_TARGET"] if target_variable() else ""
 
 
 def choose_target(name: str = "") -> Target:

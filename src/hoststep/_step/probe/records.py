@@ -41,7 +41,11 @@ class TableField(Fields):
     DIFFERING = auto()
     DIFFERING_COUNT = auto()
     SPANS = auto()
-    """Room for four words a watch."""
+    """Four arrays, of ROOM pairs each: this probe's spans, the written ones, and two to sort in."""
+    ROOM = auto()
+    SORTED = auto()
+    """The written spans in order, if SORTED_COUNT is not negative. They are then disjoint."""
+    SORTED_COUNT = auto()
 
 
 class SlotField(Fields):
@@ -69,6 +73,8 @@ class CallField(Fields):
 
     TABLE = auto()
     NUMBERS = auto()
+    LIMITS = auto()
+    """For each number, the least that this call takes, and the first that is too large."""
     LAUNCH = auto()
     WORKSHOP = auto()
 

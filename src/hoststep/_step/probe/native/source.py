@@ -75,7 +75,7 @@ def _probe(offsets: Offsets) -> Function:
     code.give_back(
         code.integer("icmp ne", code.read("i64", differing), 0), f"i64 {Verdict.DIFFERS}"
     )
-    tangled = overlap_verdict(code, spans, cursor)
+    tangled = overlap_verdict(code, "%table", cursor)
     code.ending = f"ret i64 {code.integer('or', code.read('i64', verdict), tangled)}"
     return code
 
@@ -112,15 +112,25 @@ def _update_one() -> Function:
     outcome = code.let(f"call i64 @check_slot({', '.join(f'ptr {x}' for x in arguments)})")
     require(code, code.integer("icmp eq", outcome, FITS), Verdict.DIFFERS)
     verdict = code.integer(
-        "or", overlap_verdict(code, spans, cursor), code.read("i64", slot, SlotField.VERDICT)
+        "or", overlap_verdict(code, table, cursor), code.read("i64", slot, SlotField.VERDICT)
     )
     code.give_back(code.integer("icmp ne", verdict, 0), f"i64 {verdict}")
     with code.loop(0, c_call(code, "i64", "PyTuple_Size", "%numbers")) as index:
         number = c_call(
             code, "double", "PyFloat_AsDouble", item_of(code, "Tuple", "%numbers", index)
         )
+        limits = code.element("[2 x double]", code.read("ptr", "%call", CallField.LIMITS), index)
+        low, high = code.read("double", limits), code.read("double", limits, 1)
+        usual = code.both(
+            code.let(f"fcmp ole double {low}, {number}"),
+            code.let(f"fcmp olt double {number}, {high}"),
+        )
+        require(
+            code,
+            code.both(usual, same(code, c_call(code, "ptr", "PyErr_Occurred"), "null")),
+            Verdict.SPECIAL,
+        )
         code.write("double", number, code.read("ptr", "%call", CallField.NUMBERS), index)
-    require(code, same(code, c_call(code, "ptr", "PyErr_Occurred"), "null"), FAILED)
     with code.loop(0, code.read("i64", slot, SlotField.WATCH_COUNT)) as index:
         watch = code.element(
             f"[{len(WatchField)} x i64]", code.read("ptr", slot, SlotField.WATCHES), index
