@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hoststep._backends.cpu import distinct
+from hoststep._backends.cpu.distinct import Distinct, distinct
 from hoststep._backends.memory import check_backed
 from hoststep._ir import BLOCK
 from hoststep._placement.layout import dense_strides, memory_order
@@ -14,12 +14,18 @@ from hoststep._placement.layout import dense_strides, memory_order
 Index = tuple[Tensor, ...]
 
 
-def _distinct(numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each distinct number first comes, and which of those each number is."""
-    numbers, bits = numbers.contiguous(), (2 * len(numbers) + 1).bit_length()
-    table, (firsts, owners) = numbers.new_zeros(1 << bits), numbers.new_empty(2, len(numbers))
-    addresses = table.data_ptr(), bits, firsts.data_ptr(), owners.data_ptr()
-    return firsts[: distinct.entry_point()(numbers.data_ptr(), len(numbers), *addresses)], owners
+def _out_of_range(size: int) -> ValueError:
+    return ValueError(f"its sparse gradient has an index outside 0 to {size - 1}")
+
+
+def _summed(values: Tensor, found: Distinct) -> Tensor:
+    summed = values.index_select(0, found.firsts)
+    if values.dtype.to_real().itemsize >= torch.float32.itemsize:
+        return summed.index_add_(0, found.owners, values.index_select(0, found.repeats))
+    targets, which = found.owners.unique(return_inverse=True)
+    totals = summed.index_select(0, targets).float()
+    totals.index_add_(0, which, values.index_select(0, found.repeats).float())
+    return summed.index_copy_(0, targets, totals.to(values.dtype))
 
 
 def named_entries(grad: Tensor) -> tuple[Index, Tensor]:
@@ -30,27 +36,21 @@ def named_entries(grad: Tensor) -> tuple[Index, Tensor]:
     indices, values = grad._indices(), grad.detach()._values()
     check_backed(indices, "its sparse gradient")
     check_backed(values, "its sparse gradient")
-    for along, size in zip(indices, grad.shape, strict=False):
-        if len(along) and not 0 <= (ends := along.aminmax()).min.item() <= ends.max.item() < size:
-            raise ValueError(f"its sparse gradient has an index outside 0 to {size - 1}")
+    sizes, by_rows = grad.shape[: len(indices)], grad.is_cpu and len(indices) == 1
+    for along, size in () if by_rows else zip(indices, sizes, strict=True):
+        if len(along) and not 0 <= along.min() <= along.max() < size:
+            raise _out_of_range(size)
     if not grad.is_cpu:
         grad = grad.detach().coalesce()
         return tuple(grad.indices().clone()), grad.values()
-    flat = indices[0] if len(indices) else indices.new_zeros(len(values))
-    for along, size in zip(indices[1:], grad.shape[1:], strict=False):
-        flat = flat * size + along
-    firsts, owners = _distinct(flat)
-    if len(firsts) < len(values):
-        repeats = (
-            torch.ones_like(owners, dtype=torch.bool).index_fill_(0, firsts, False).nonzero()[:, 0]
-        )
-        targets, which = _distinct(owners := owners[repeats])
-        targets, precise = owners[targets], torch.promote_types(values.dtype, torch.float32)
-        summed = values.index_select(0, firsts)
-        totals = summed.index_select(0, targets).to(precise)
-        totals.index_add_(0, which, values.index_select(0, repeats).to(precise))
-        values = summed.index_copy_(0, targets, totals.to(values.dtype))
-    return tuple(along.index_select(0, firsts) for along in indices), values.resolve_conj()
+    flat = indices[0] if sizes else indices.new_zeros(len(values))
+    for dim in range(1, len(sizes)):
+        flat = flat * sizes[dim] + indices[dim]
+    found = distinct(flat, math.prod(sizes))
+    if found is None:
+        raise _out_of_range(math.prod(sizes))
+    index = (found.numbers,) if by_rows else tuple(indices.index_select(1, found.firsts))
+    return index, (_summed(values, found) if len(found.repeats) else values).resolve_conj()
 
 
 @dataclass(frozen=True)
