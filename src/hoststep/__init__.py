@@ -1,5 +1,6 @@
 """PyTorch optimizers that run at the memory-bandwidth limit of any CPU, with no compiler."""
 
+from hoststep import _import_torch  # noqa: F401
 from hoststep._kernels import State, torch_call
 from hoststep._optimizers.adadelta import Adadelta
 from hoststep._optimizers.adafactor import Adafactor
