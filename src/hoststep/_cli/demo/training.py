@@ -1,31 +1,26 @@
 """Trains the demo's model on Python's own reference manual."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pydoc_data.topics import topics
-from statistics import median
 from time import perf_counter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 
 from hoststep._cli.demo.model import CONTEXT, ByteTransformer
 
 _BATCH, _HELD_OUT_PASSAGES = 16, 256
-_HELD_OUT_SHARE = _WARM_UP_SHARE = 0.1
+_HELD_OUT_SHARE = 0.1
+LR = 3e-5
 
-OptimizerFactory = Callable[[list[Tensor]], torch.optim.Optimizer]
+OptimizerFactory = Callable[..., torch.optim.Optimizer]
 
 
 class Text(NamedTuple):
     training: Tensor
     held_out: Tensor
-
-
-class Outcome(NamedTuple):
-    loss: float
-    step_seconds: float
-    state_bytes: int
 
 
 def read_text() -> Text:
@@ -36,15 +31,11 @@ def read_text() -> Text:
     return Text(text[split:], text[:split])
 
 
-def new_model() -> ByteTransformer:
-    """The same at every call. It also restarts the order of the batches."""
-    torch.manual_seed(0)
-    return ByteTransformer()
-
-
-def _passages(text: Tensor, count: int) -> Tensor:
-    windows = text.unfold(0, CONTEXT + 1, 1)
-    return windows[torch.randint(len(windows), (count,))]
+def batches(text: Tensor, count: int, passages: int = _BATCH) -> Iterator[Tensor]:
+    """The same at every call."""
+    windows, generator = text.unfold(0, CONTEXT + 1, 1), torch.Generator().manual_seed(0)
+    for _ in range(count):
+        yield windows[torch.randint(len(windows), (passages,), generator=generator)]
 
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
@@ -52,24 +43,36 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     return sum(value.nbytes for value in values if isinstance(value, Tensor))
 
 
-def train(
-    create: OptimizerFactory, text: Text, steps: int, after_step: Callable[[int, float], None]
-) -> Outcome:
-    model = new_model()
-    optimizer = create(list(model.parameters()))
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (_WARM_UP_SHARE * steps), 1 - step / steps)
-    )
-    times = []
-    for step in range(1, steps + 1):
-        optimizer.zero_grad()
-        loss = model(_passages(text.training, _BATCH))
+class Trainee:
+    """One model and its optimizer. Every model starts from the same weights."""
+
+    def __init__(self, create: OptimizerFactory, dtype: torch.dtype) -> None:
+        torch.manual_seed(0)
+        self._model = ByteTransformer().to(torch.bfloat16).to(dtype)
+        self._params: dict[str, Tensor] = dict(self._model.named_parameters())
+        self._optimizer = create(self._params.values(), lr=LR)
+        self.weights = sum(param.numel() for param in self._params.values())
+        self.step_seconds: list[float] = []
+
+    def _loss(self, passages: Tensor) -> Tensor:
+        """Worked out in fp32 whatever the weights are, since most CPUs multiply bf16 slowly."""
+        wide = {name: param.float() for name, param in self._params.items()}
+        loss: Tensor = functional_call(self._model, wide, passages)
+        return loss
+
+    def train(self, passages: Tensor) -> float:
+        self._optimizer.zero_grad()
+        loss = self._loss(passages)
         loss.backward()
         start = perf_counter()
-        optimizer.step()
-        times.append(perf_counter() - start)
-        schedule.step()
-        after_step(step, loss.item())
-    with torch.no_grad():
-        held_out_loss = model(_passages(text.held_out, _HELD_OUT_PASSAGES)).item()
-    return Outcome(held_out_loss, median(times), state_bytes(optimizer))
+        self._optimizer.step()
+        self.step_seconds.append(perf_counter() - start)
+        return loss.item()
+
+    @torch.no_grad()
+    def held_out_loss(self, text: Tensor) -> float:
+        return self._loss(next(batches(text, 1, _HELD_OUT_PASSAGES))).item()
+
+    def memory_bytes(self) -> int:
+        """Of the weights, their gradients and the optimizer's state."""
+        return 2 * sum(p.nbytes for p in self._params.values()) + state_bytes(self._optimizer)
