@@ -46,4 +46,4 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path):
 
     locate = "import importlib.util; print(importlib.util.find_spec('hoststep').origin)"
     assert output(sys.executable, "-c", locate).startswith(str(site))
-    assert "Lion" in output("hoststep", "demo", "--steps", "3")
+    assert "hoststep, bf16" in output("hoststep", "demo", "--steps", "3")

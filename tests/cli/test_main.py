@@ -37,15 +37,17 @@ def test_the_demo_trains_without_numpy_or_a_compiler(tmp_path):
     output = subprocess.check_output(
         [sys.executable, "-m", "hoststep", "demo", "--steps", "12"],
         cwd=tmp_path,
+        stderr=subprocess.STDOUT,
         env=os.environ | {"PATH": "", "OMP_NUM_THREADS": "1"},
         encoding="utf-8",
         timeout=300,
     )
     rows = re.findall(r"^ (\S.*?) +([\d.]+) +([\d.]+) +([\d.]+) *$", output, re.MULTILINE)
-    names, losses, _, megabytes = zip(*rows, strict=True)
-    adamw, lion, torch_adamw = map(float, losses)
-    assert names == ("hoststep.AdamW", "hoststep.Lion", "torch.optim.AdamW, fused")
-    assert adamw == pytest.approx(torch_adamw, abs=0.005)
-    assert max(adamw, lion) < 4.5  # Guessing scores 5.5.
-    assert float(megabytes[1]) == pytest.approx(float(megabytes[0]) / 2, abs=0.01)
-    assert output.count("12/12") == 3
+    losses = [float(row[1]) for row in rows]
+    *fp32, stalled, compensated = losses
+    assert fp32 == pytest.approx([fp32[0]] * 3, abs=0.005)
+    assert compensated == pytest.approx(fp32[0], abs=0.03)  # The model sees rounded weights.
+    assert stalled > fp32[0] + 0.1
+    assert [float(row[-1]) for row in rows] == [16, 16, 16, 8, 8.1]
+    assert "Warning" not in output
+    assert output.count("12/12") == 5
