@@ -1,10 +1,13 @@
 import json
+import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from hoststep._cli import main
 from hoststep._cli.bench import peers
@@ -77,3 +80,35 @@ def test_peak_memory_is_that_of_the_buffers():
     output = subprocess.check_output([sys.executable, SCRIPTS / "memory.py", *arguments])
     (measured,) = json.loads(output).values()
     assert measured == pytest.approx(2 + 2 + 2 + 2 + 8 / 128, abs=0.5)
+
+
+def test_the_quick_sweep_keeps_to_adamw_and_sizes(
+    script, without_peer_packages, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "1")
+    file, options = tmp_path / "sweep.json", "--quick --threads 1 --rounds 1 --most-elements 4096"
+    script("sweep.py", file, *options.split())
+    points = json.loads(file.read_text())["points"]
+    assert [(p["rule"], p["elements"]) for p in points] == [("AdamW", 1024), ("AdamW", 4096)]
+    assert [row["name"] for row in points[0]["contenders"][2:]] == ["torch fused"]
+
+
+def test_overheads_are_given_for_both_optimizers(script, capsys):
+    script("overheads.py", "--rounds", "1")
+    assert len(re.findall(r": hoststep \S+ us, torch fused \S+ us", capsys.readouterr().out)) == 4
+
+
+@pytest.mark.parametrize("job", ["sparse-tensors", "views", "ops", "table", "table-int8"])
+def test_each_job_of_the_scaling_table_runs(job, monkeypatch):
+    monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "1")
+    scaling = runpy.run_path(str(SCRIPTS / "scaling.py"))
+    scaling["measure"].__globals__["NAMED_ROWS"] = 4
+    assert scaling["measure"](job, 8, rounds=1)[0] > 0
+
+
+def test_the_scaling_table_sees_memory_that_a_step_frees_again():
+    peak_growth = runpy.run_path(str(SCRIPTS / "scaling.py"))["peak_growth"]
+    for megabytes in (64, 16):
+        assert peak_growth(partial(torch.ones, megabytes * 250_000)) / 1e6 == pytest.approx(
+            megabytes, abs=5
+        )

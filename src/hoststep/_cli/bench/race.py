@@ -32,16 +32,15 @@ class Runner:
 
     def __init__(self, workload: Workload, step: Step, role: str, warm_up_steps: int = 2) -> None:
         self._workload, self.role = workload, role
-        self._prepare, self._step = step if isinstance(step, Prepared) else (None, step)
+        self._step = step if isinstance(step, Prepared) else Prepared(lambda: None, step)
         self.samples: list[float] = []
         # The first step compiles, and makes the state.
         self.warm_up_seconds = [self._timed(None) for _ in range(warm_up_steps)][-1]
 
     def _timed(self, draw: int | None) -> float:
         self._workload.renew_gradients(draw)
-        if self._prepare:
-            self._prepare()
-        return _seconds(self._step)
+        self._step.prepare()
+        return _seconds(self._step.run)
 
     def sample(self, number: int, cache_matters: bool) -> None:
         """In a round, every contender meets the same draws in the same order."""

@@ -129,7 +129,8 @@ class Workload:
         return random_parameters(self.shapes, torch.float32)
 
 
-class Prepared(NamedTuple):
+@dataclass(frozen=True)
+class Prepared:
     """A step that is allowed to look up its gradients off the clock."""
 
     prepare: Step
