@@ -33,7 +33,7 @@ def test_a_bad_environment_ends_the_command_with_advice(command, variable, monke
 
 
 def test_the_demo_trains_without_numpy_or_a_compiler(tmp_path):
-    (tmp_path / "numpy.py").write_text("raise ModuleNotFoundError('no numpy', name='numpy')")
+    (tmp_path / "numpy.py").write_text("raise ModuleNotFoundError('No module named numpy')")
     output = subprocess.check_output(
         [sys.executable, "-m", "hoststep", "demo", "--steps", "12"],
         cwd=tmp_path,
