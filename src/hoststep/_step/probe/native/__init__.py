@@ -79,7 +79,7 @@ class NativeProbe:
         self._torch = ctypes.CDLL(str(library))
         jit.link(self._torch, objects.TORCH_FUNCTIONS)
         jit.link(ctypes.pythonapi, objects.PYTHON_FUNCTIONS)
-        entries = jit.load(source.source(self._offsets), choose_target("generic"))
+        entries = jit.load(source.source(self._offsets), choose_target("generic"), glue=True)
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.py_object] * 5)
         self.call: Callable[..., int] = signature(entries["probe"])
         self.bump: Callable[[list[Tensor]], object] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
