@@ -7,7 +7,7 @@ import pytest
 from hoststep._backends.cpu import openmp
 from hoststep._cli import main
 from hoststep._cli.report import findings, self_check
-from hoststep._launch import Launch
+from hoststep._step.probe import native
 
 
 @pytest.fixture
@@ -50,9 +50,25 @@ def test_text_gives_the_target_the_threads_and_the_devices(few_checks, target, m
         assert part in text
 
 
+def test_it_says_which_probe_runs_and_why(few_checks, monkeypatch, report, capfd):
+    def text():
+        assert main(["report"]) == 0
+        return " ".join(capfd.readouterr().out.split())
+
+    assert report()[1]["probe"] == {"kind": "native", "reason": None}
+    assert "Probe native" in text()
+    monkeypatch.setattr(native, "find", lambda: "no [/shim]")
+    assert report()[1]["probe"] == {"kind": "Python", "reason": "no [/shim]"}
+    assert "Probe Python (no [/shim])" in text()
+
+
 def test_a_wrong_kernel_fails_the_self_check(few_checks, monkeypatch, report):
-    run = Launch.run
-    monkeypatch.setattr(Launch, "run", lambda self, s: run(self, [s[0] | {"gain2": 0.0101}]))
+    def run_with_a_wrong_scalar(row, scalars):
+        gains = {source: 0.0011 for source, n in scalars.items() if n == pytest.approx(1 - 0.999)}
+        return run_once(row, scalars | gains)
+
+    run_once = self_check.run_once
+    monkeypatch.setattr(self_check, "run_once", run_with_a_wrong_scalar)
     status, found = report()
     assert status == 1
     assert "exp_avg_sq" in next(iter(found["self_check"].values()))
@@ -60,7 +76,7 @@ def test_a_wrong_kernel_fails_the_self_check(few_checks, monkeypatch, report):
 
 
 def test_a_kernel_that_raises_is_listed(few_checks, monkeypatch, capfd):
-    monkeypatch.setattr(Launch, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(self_check, "run_once", lambda *_: 1 / 0)
     assert main(["report"]) == 1
     assert "ZeroDivisionError" in capfd.readouterr().out
 
@@ -94,6 +110,7 @@ def test_a_bad_environment_value_gets_advice(variable, value, monkeypatch, repor
         (findings, "shutil", SimpleNamespace(disk_usage=lambda _: (0, 0, 0)), "--shm-size"),
         (findings, "list_devices", lambda: 1 / 0, "driver"),
         (openmp, "find_runtime", lambda: None, "OpenMP"),
+        (native, "find", lambda: "no shim", "checks its tensors in Python"),
     ],
 )
 def test_what_is_off_gets_advice(owner, name, replacement, advice, monkeypatch, report):

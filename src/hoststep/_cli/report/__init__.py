@@ -24,7 +24,7 @@ def _self_check(results: dict[str, str | None] | None) -> str:
 
 def _rows(findings: dict[str, Any]) -> dict[str, str]:
     threads, runtime, memory = (findings[key] for key in ("threads", "openmp", "shared_memory"))
-    targets = ", ".join(findings["available_targets"])
+    targets, probe = ", ".join(findings["available_targets"]), findings["probe"]
     return {
         "Versions": machine.software(findings["versions"]),
         "Platform": findings["platform"],
@@ -35,6 +35,7 @@ def _rows(findings: dict[str, Any]) -> dict[str, str]:
         "OpenMP": "\n".join([f"{runtime['interface']} interface", *runtime["libraries"]])
         if runtime
         else "not found",
+        "Probe": probe["kind"] + (f" ({probe['reason']})" if probe["reason"] else ""),
         "Shared memory": f"{memory['free_bytes'] / 2**20:,.0f} MiB free in {memory['path']}"
         if memory
         else "none",

@@ -16,6 +16,7 @@ from hoststep._backends.sycl.devices import list_devices
 from hoststep._cli import machine
 from hoststep._cli.report.self_check import self_check
 from hoststep._cli.terminal import describe
+from hoststep._step.probe import native
 
 _VECTOR_FEATURES = re.compile(r"sse|ssse|avx|amx|f16c|fma|neon|sve|fp-armv8|fullfp16|bf16")
 _OPENMP_LIBRARIES = re.compile(r"/\S*/lib[gi]?omp5?(?:-\w+)?\.so\S*")
@@ -83,6 +84,17 @@ def _openmp(notes: Notes) -> dict[str, Any] | None:
     return {"interface": runtime.route, "libraries": sorted(set(loaded))}
 
 
+def _probe(notes: Notes) -> dict[str, Any]:
+    probe = native.find()
+    if not isinstance(probe, str):
+        return {"kind": "native", "reason": None}
+    notes.advice.append(
+        "With this torch and Python, a step checks its tensors in Python, which is slower when "
+        "they are many and small. Upgrade torch, or report it with `hoststep report --json`."
+    )
+    return {"kind": "Python", "reason": probe}
+
+
 def _shared_memory(notes: Notes) -> dict[str, Any] | None:
     if not _SHARED_MEMORY.is_dir():
         return None
@@ -127,6 +139,7 @@ def gather() -> dict[str, Any]:
         "target": _target(notes),
         "threads": _threads(notes),
         "openmp": _openmp(notes),
+        "probe": _probe(notes),
         "shared_memory": _shared_memory(notes),
         "sycl_devices": _sycl_devices(notes),
     }
