@@ -1,4 +1,4 @@
-"""One rank of the real DeepSpeed: `engine_worker.py SUITE RANK RANKS FOLDER`.
+"""One rank of the real DeepSpeed, run as a module with the arguments SUITE RANK RANKS FOLDER.
 
 It runs every case of a suite, and writes what it saw to FOLDER/RANK.json.
 """
@@ -10,12 +10,13 @@ from collections import Counter
 from functools import cache, partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import hoststep
 import hoststep.deepspeed
-from hoststep._launch import Launch
+from tests.spies import watch_launches
 
 STEPS, BATCH, WIDTH, CLIP = 5, 8, 24, 0.5
 HYPER = {"lr": 0.01, "weight_decay": 0.1}
@@ -64,14 +65,10 @@ class Rank:
     def __init__(self, rank, ranks, folder):
         self.rank, self.ranks, self.folder = rank, ranks, folder
         self.width = WIDTH
-        self.launches = Counter()
-        run = Launch.run
+        self.launches = watch_launches(pytest.MonkeyPatch())
 
-        def counted(launch, *arguments, **keywords):
-            self.launches.update(kernel.name for kernel in launch._kernels.values())
-            run(launch, *arguments, **keywords)
-
-        Launch.run = counted
+    def kernels_run(self):
+        return Counter(name for names in self.launches for name in names)
 
     def model(self):
         torch.manual_seed(0)
@@ -131,7 +128,7 @@ class Rank:
 
     def compare(self, engine, oracle):
         self.launches.clear()
-        seen = {"losses": self.train(engine), "launches": dict(self.launches)}
+        seen = {"losses": self.train(engine), "launches": self.kernels_run()}
         seen["swapped"] = [path.name for path in self.folder.glob("swap/**/*.swp")]
         engine.destroy()
         return seen | {"expected": self.reference(oracle)}
@@ -156,8 +153,8 @@ class Rank:
         try:
             step()
         except ValueError as error:
-            return {"message": str(error), "launches": dict(self.launches)}
-        return {"message": "", "launches": dict(self.launches)}
+            return {"message": str(error), "launches": self.kernels_run()}
+        return {"message": "", "launches": self.kernels_run()}
 
     def unflattened_lamb(self):
         return self.compare(self.engine(0, None, {}, hoststep.Lamb), hoststep.Lamb)

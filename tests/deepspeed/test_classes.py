@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 
-from hoststep._launch import Launch
 from hoststep.deepspeed import (
     DeepSpeedCPUAdagrad,
     DeepSpeedCPUAdam,
@@ -18,6 +17,7 @@ from hoststep.deepspeed import (
     FusedLion,
 )
 from tests.deepspeed.formulas import BF16, F16, F32, assert_same_bits, clones
+from tests.spies import watch_launches
 
 CLASSES = [DeepSpeedCPUAdam, DeepSpeedCPULion, DeepSpeedCPUAdagrad, FusedAdam, FusedLion, FusedLamb]
 every_class = pytest.mark.parametrize("kind", CLASSES)
@@ -69,8 +69,7 @@ def test_groups_follow_torch(ours, theirs):
 
 @every_class
 def test_a_step_is_one_launch_and_leaves_deepspeeds_state(kind, monkeypatch):
-    runs, run = [], Launch.run
-    monkeypatch.setattr(Launch, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    runs = watch_launches(monkeypatch)
     optimizer = kind([{"params": make_weights(dtype)} for dtype in (F32, F16, BF16)])
     assert not optimizer.state
     weights = train(optimizer, range(2))

@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 
 from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, STEPS
+from tests.tools import needs_compiler
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
-RULES = {"AdamW": "decoupled=True", "Adam": "decoupled=False"}
+RULES = {"AdamW": "Adam"}
+"""DeepSpeed's AdamW is Adam with a flag, which the losses tell apart."""
 
 
 class Job:
@@ -25,12 +27,20 @@ class Job:
         environment = os.environ | environment | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
         environment |= {"WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-        worker = Path(__file__).with_name("engine_worker.py")
         with open(folder / "log", "w") as log:
             processes = [
                 subprocess.Popen(
-                    [sys.executable, worker, suite, rank, str(ranks), folder],
+                    [
+                        sys.executable,
+                        "-m",
+                        "tests.deepspeed.engine_worker",
+                        suite,
+                        rank,
+                        str(ranks),
+                        folder,
+                    ],
                     env=environment | {"RANK": rank, "LOCAL_RANK": rank},
+                    cwd=Path(__file__).parents[2],
                     stdout=log,
                     stderr=log,
                 )
@@ -75,16 +85,17 @@ def job(request):
 @pytest.fixture(scope="module")
 def nvme(tmp_path_factory):
     """DeepSpeed compiles its own I/O op for this, which needs a compiler, ninja and libaio-dev."""
+    needs_compiler("libaio.h", "libaio-dev")
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     return Job("nvme", 1, tmp_path_factory.mktemp("nvme"), PATH=path)
 
 
-def assert_trained(ranks, kernel="Rule", rel=2e-5):
+def assert_trained(ranks, kernel="", rel=2e-5):
     for seen in ranks:
         assert seen["losses"] == pytest.approx(seen["expected"], rel=rel)
         assert seen["losses"][-1] < 0.98 * seen["losses"][0]
         assert sum(seen["launches"].values()) >= STEPS
-        assert all(kernel in name for name in seen["launches"])
+        assert all(name.startswith(kernel) for name in seen["launches"])
 
 
 def assert_refused(ranks, *words):
@@ -144,7 +155,7 @@ def test_what_flat_shards_would_change_is_refused(job, stage, name, instead):
 
 def test_lamb_is_refused_only_where_weights_are_flattened(job):
     assert_refused(job["refused bf16 Lamb"], "Lamb")
-    assert_trained(job["unflattened Lamb"], "LambRule")
+    assert_trained(job["unflattened Lamb"], "Lamb")
 
 
 def test_inference_all_reduce_goes_through_shared_memory(two_ranks):

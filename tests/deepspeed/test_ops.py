@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hoststep._backends.cpu.targets import available_targets
-from hoststep.deepspeed import _launches, cpu_adagrad, cpu_adam, cpu_lion, fused_adam, fused_lion
+from hoststep.deepspeed import _updates, cpu_adagrad, cpu_adam, cpu_lion, fused_adam, fused_lion
 from tests.deepspeed import formulas
 from tests.deepspeed.formulas import (
     BF16,
@@ -20,6 +20,7 @@ from tests.deepspeed.formulas import (
     clones,
     sample,
 )
+from tests.spies import watch_builds
 
 pytestmark = pytest.mark.usefixtures("ids")
 
@@ -207,14 +208,14 @@ def test_a_bad_copy_or_list_raises_before_any_write():
     assert_same_bits(tensors, before)
 
 
-def test_launches_are_reused_bounded_and_keep_no_tensor_alive(monkeypatch):
-    built, launch_class = [], _launches.Launch
-    monkeypatch.setattr(_launches, "Launch", lambda t: built.append(1) or launch_class(t))
-    monkeypatch.setattr(_launches, "_MOST_TASKS", 4)  # A launch counts as one too.
-    rows = [sample(64) for _ in range(3)]
+def test_slots_are_reused_bounded_and_keep_no_tensor_alive(monkeypatch):
+    built = watch_builds(monkeypatch)
+    monkeypatch.setattr(_updates, "_kept", _updates._Kept())
+    monkeypatch.setattr(_updates, "_MOST_KEPT_SLOTS", 4)  # A table counts as one too.
+    rows = [sample(length) for length in (64, 65, 66)]
     for step in (1, 2, 3):
         for row in rows[:2]:
-            row[1] = torch.randn(64)
+            row[1] = torch.randn_like(row[1])
             expected = formulas.adam(clones(row), step, *ADAM, True, True)
             cpu_adam.adam_update(1, step, *ADAM, True, *(tensor.data for tensor in row))
             assert_rounds_to(row, expected)

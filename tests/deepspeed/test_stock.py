@@ -14,6 +14,7 @@ import torch
 import hoststep.deepspeed as ours
 from tests.deepspeed import formulas
 from tests.deepspeed.formulas import DTYPE_PAIRS, F16, F32, clones, sample
+from tests.tools import needs_compiler
 
 pytestmark = pytest.mark.usefixtures("ids")
 
@@ -26,6 +27,7 @@ STOCK_ID = 1000
 
 @pytest.fixture(scope="module")
 def stock():
+    needs_compiler()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DS_ACCELERATOR", "cpu")
         patch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)  # For ninja.

@@ -2,7 +2,6 @@
 
 import ctypes
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import torch
 from hoststep._backends.cpu import builtin, collective, jit, loops
 from hoststep._backends.cpu.targets import choose_target, targets_for
 from hoststep._kernels.allreduce import allreduce_kernel, staging_kernel
+from tests.tools import ARM_COMPILER, ARM_EMULATOR, needs_arm_tools
 
 
 def body_of(function, triple):
@@ -40,9 +40,7 @@ def test_a_builtin_runs_without_the_gil():
 
 
 def test_arm_build_sums_under_qemu(tmp_path):
-    for tool in ("aarch64-linux-gnu-gcc", "qemu-aarch64"):
-        if not shutil.which(tool):
-            pytest.skip(f"needs {tool}")
+    needs_arm_tools()
     target = targets_for("aarch64-unknown-linux-gnu")[0]
     kernels = {"sum": allreduce_kernel(torch.float32, 3, False), "stream": staging_kernel()}
     sources = {
@@ -57,7 +55,5 @@ def test_arm_build_sums_under_qemu(tmp_path):
     ]
     inputs = [Path(__file__).with_name("arm_ranks.c"), *tmp_path.glob("*.o")]
     program = tmp_path / "ranks"
-    subprocess.run(
-        ["aarch64-linux-gnu-gcc", "-static", *macros, *inputs, "-o", program], check=True
-    )
-    subprocess.run(["qemu-aarch64", program], check=True, timeout=120)
+    subprocess.run([ARM_COMPILER, "-static", *macros, *inputs, "-o", program], check=True)
+    subprocess.run([ARM_EMULATOR, program], check=True, timeout=120)

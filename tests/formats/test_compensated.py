@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hoststep._formats import weight_format
-from tests.backends.sycl.catalogue import assert_same_bits
+from tests.backends.catalogue import assert_same_bits
 from tests.formats.codec import decode, encode, every_value, hard_floats, round_trip, spacing
 
 BF16, F16 = (weight_format(dtype, "compensated") for dtype in (torch.bfloat16, torch.float16))

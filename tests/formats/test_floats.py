@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hoststep._formats import Nearest, Stochastic, moment_format
-from tests.backends.sycl.catalogue import assert_same_bits
+from tests.backends.catalogue import assert_same_bits
 from tests.formats.codec import (
     MOST_NOISE,
     decode,

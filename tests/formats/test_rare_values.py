@@ -4,12 +4,11 @@ import math
 
 import pytest
 import torch
-from hoststep._rules import AdamRule
 
 from hoststep._ir import BLOCK
 from hoststep._kernels import update_kernel
+from tests.backends.catalogue import BF16, INT8, scalars, update
 from tests.backends.cpu.workload import assert_same_outcome, run, run_interpreted
-from tests.backends.sycl.catalogue import BF16, INT8, scalars, update
 
 RARE = [
     {"grad": math.inf},
@@ -22,10 +21,10 @@ RARE = [
 ]
 
 
-@pytest.mark.parametrize("decoupled", [True, False])
-def test_one_rare_value_anywhere_in_a_block(decoupled, target):
-    options = update(AdamRule(decoupled), BF16, "compensated", INT8)
-    kernel, generator = update_kernel(options), torch.Generator().manual_seed(0)
+@pytest.mark.parametrize("rule", ["adamw", "adam"])
+def test_one_rare_value_anywhere_in_a_block(rule, target):
+    kernel = update_kernel(update(rule, BF16, "compensated", INT8))
+    generator = torch.Generator().manual_seed(0)
     length = len(RARE) * BLOCK * BLOCK
     tensors = {}
     for buffer in kernel.buffers:
@@ -36,6 +35,6 @@ def test_one_rare_value_anywhere_in_a_block(decoupled, target):
         for name, value in rare.items():
             tensors[name].view(-1, BLOCK, BLOCK)[case].fill_diagonal_(value)
     compiled, interpreted = ([t.clone() for t in tensors.values()] for _ in range(2))
-    run(kernel, compiled, scalars(options.rule, 3))
-    run_interpreted(kernel, interpreted, scalars(options.rule, 3))
+    run(kernel, compiled, scalars(kernel, 3))
+    run_interpreted(kernel, interpreted, scalars(kernel, 3))
     assert_same_outcome(compiled, interpreted)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hoststep._ir import Buffer, Kernel, half
+from tests.backends.catalogue import assert_same_bits
 from tests.backends.cpu.workload import run, run_interpreted
-from tests.backends.sycl.catalogue import assert_same_bits
 from tests.formats.codec import every_value, hard_floats
 
 HALF, FLOAT = Buffer("half", torch.float16), Buffer("float", torch.float32)

@@ -26,8 +26,8 @@ from hoststep._ir import (
     tensor_ordinal,
     tensor_sum,
 )
+from tests.backends.catalogue import assert_same_bits
 from tests.backends.cpu.workload import FIRST_INDEX, ORDINAL, run, run_interpreted
-from tests.backends.sycl.catalogue import assert_same_bits
 
 INTEGERS = [0, 1, -1, 5, -77, 0x12345678, 2**31 - 1, -(2**31), 0x8000]
 FLOATS = [0.0, -0.0, 1.0, -2.5, 1 / 3, 2.0**-140, 3e38, math.inf, -math.inf, math.nan, 7.0]

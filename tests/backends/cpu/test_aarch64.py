@@ -1,115 +1,130 @@
-"""The ARM kernels and driver, under qemu, on the very tables that the product lays out."""
+"""The ARM kernels, formulas and driver, under qemu, on the very rows that the product lays out."""
 
 import ctypes
-import shutil
+import struct
 import subprocess
 from array import array
 from pathlib import Path
 
 import pytest
+import torch
 
-from hoststep._backends.cpu import carrying, driver, jit, loops, openmp
-from hoststep._backends.cpu.table import CpuTable
+from hoststep._backends.cpu import carrying, driver, formulas, jit, launch, loops, openmp, strided
 from hoststep._backends.cpu.targets import targets_for
-from tests.backends.cpu.workload import KERNELS, assert_same_outcome, inputs, outcome
+from tests.backends.cpu import workload
+from tests.backends.cpu.workload import (
+    OF_EVERY_FORMAT,
+    STEP,
+    assert_same_outcome,
+    inputs,
+    outcome,
+    stepped,
+)
+from tests.tools import ARM_COMPILER, ARM_EMULATOR, needs_arm_tools
 
-COMPILER, EMULATOR, THREADS = "aarch64-linux-gnu-gcc", "qemu-aarch64", "3"
+THREADS = "3"
 TARGETS = {target.name: target for target in targets_for("aarch64-unknown-linux-gnu")}
 # Stand-ins for the addresses of functions, in the order of replay.c's `bases`.
-SUMS, STORES, FORK, THREAD_NUMBER = FUNCTIONS = range(0x5EED << 48, (0x5EED << 48) + 4)
+FUNCTIONS = range(0x5EED << 48, (0x5EED << 48) + 7)
+SUMS, STORES, FORMULAS, GATHER, SCATTER, FORK, THREAD_NUMBER = FUNCTIONS
 
 
 @pytest.fixture(scope="module")
 def runtime(tmp_path_factory):
-    """A directory with replay.o, and each target's driver."""
-    if not shutil.which(COMPILER) or not shutil.which(EMULATOR):
-        pytest.skip("needs qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")
+    """A directory with replay.o, and each target's driver and strided transfers."""
+    needs_arm_tools()
     directory, source = tmp_path_factory.mktemp("aarch64"), Path(__file__).with_name("replay.c")
-    subprocess.run([COMPILER, "-fopenmp", "-c", source], cwd=directory, check=True)
+    subprocess.run([ARM_COMPILER, "-fopenmp", "-c", source], cwd=directory, check=True)
     for name, target in TARGETS.items():
-        code = jit.object_file(driver.source(target, "gomp"), target)
-        (directory / f"{name}.o").write_bytes(code)
+        for part, text in ("driver", driver.source(target, "gomp")), ("strided", strided.source()):
+            (directory / f"{name}-{part}.o").write_bytes(jit.object_file(text, target))
     return directory
 
 
-def _arrays(holder):
-    if isinstance(holder, array):
-        yield holder
-    elif isinstance(holder, list | dict):
-        for item in holder.values() if isinstance(holder, dict) else holder:
-            yield from _arrays(item)
-
-
-def _replay(program, job, holders, tensors):
-    """Moves the tensors, and the arrays among `holders`, into `program` and back."""
-    arrays = [words for words in _arrays(holders) if words]
-    spans = [(words.buffer_info()[0], len(words) * words.itemsize) for words in arrays]
-    spans += [(s.data_ptr(), s.nbytes()) for s in (t.untyped_storage() for t in tensors)]
-    image, offsets = bytearray(), []
-    for start, size in spans:
-        offsets.append(len(image))
-        image += ctypes.string_at(start, size) + bytes(-size % 64)
+def _replay(program, arguments, row, workshop, tensors):
+    """Moves all that the launch can reach into `program`, and its results back."""
+    shop, rows, count, work, *factors = arguments
+    arrays = [*vars(row).values(), *vars(workshop).values(), row.numbers.options]
+    arrays = [words for words in arrays if isinstance(words, array) and words]
+    with_addresses = [(rows, 8 * count)]
+    with_addresses += [(a.buffer_info()[0], 8 * len(a)) for a in arrays if a.typecode == "Q"]
+    data = [(a.buffer_info()[0], 8 * len(a)) for a in arrays if a.typecode == "d"]
+    scratch = torch.frombuffer(workshop.memory, dtype=torch.uint8)
+    data += [(s.data_ptr(), s.nbytes()) for s in (t.untyped_storage() for t in (*tensors, scratch))]
+    image, offsets = bytearray(), {}
+    for span in with_addresses + data:
+        offsets[span] = len(image)
+        image += ctypes.string_at(*span) + bytes(-span[1] % 64)
 
     def moved(address):
-        places = zip(spans, offsets, strict=True)
+        places = offsets.items()
         return next((o + address - s for (s, size), o in places if 0 <= address - s < size), None)
 
     pointers, cells = array("Q"), memoryview(image).cast("Q")
-    for words, offset in zip(arrays, offsets, strict=False):
-        for cell, word in enumerate(words if words.typecode == "Q" else (), offset // 8):
-            if word in FUNCTIONS or moved(word) is not None:
-                cells[cell] = moved(word) or 0
-                pointers.extend([8 * cell, FUNCTIONS.index(word) + 1 if word in FUNCTIONS else 0])
+    for cell in range(offsets[data[0]] // 8):
+        if (word := cells[cell]) in FUNCTIONS or moved(word) is not None:
+            cells[cell] = moved(word) or 0
+            pointers.extend([8 * cell, FUNCTIONS.index(word) + 1 if word in FUNCTIONS else 0])
+    head = moved(shop), moved(rows), count, work, len(image), len(pointers) // 2, *factors
     file = program.with_suffix(".image")
-    file.write_bytes(
-        bytes(array("Q", [moved(job), len(image), len(pointers) // 2]) + pointers) + image
-    )
-    subprocess.run([EMULATOR, program, file, THREADS], check=True, timeout=120)
+    file.write_bytes(struct.pack("6Q2d", *head) + bytes(pointers) + image)
+    subprocess.run([ARM_EMULATOR, program, file, THREADS], check=True, timeout=120)
     image = file.read_bytes()[-len(image) :]
-    holds_addresses = [words.typecode == "Q" for words in arrays] + [False] * len(tensors)
-    for (start, size), offset, skipped in zip(spans, offsets, holds_addresses, strict=True):
-        if not skipped:
-            ctypes.memmove(start, image[offset : offset + size], size)
+    for start, size in data:
+        ctypes.memmove(start, image[offsets[start, size] :][:size], size)
 
 
 @pytest.mark.parametrize(
     ("target", "name", "transposed"),
     [
-        *(("neon", name, False) for name in KERNELS),
+        *(("neon", name, False) for name in [*OF_EVERY_FORMAT, "nadam", "radam"]),
         ("neon", "lamb", True),
         ("generic", "adam-fp16-bf16", True),
         ("generic", "lamb", False),
     ],
 )
 def test_same_bits_as_this_cpu(runtime, tmp_path, monkeypatch, target, name, transposed):
-    expected, arm = outcome(name), TARGETS[target]
-    program, code = tmp_path / "replay", tmp_path / "kernel.o"
-    tensors, tables, replays = inputs(name), [], []
-    carry = array("d", [0.0]) * (2 * tensors[0].numel())
+    (*expected, expected_count), arm = stepped(name), TARGETS[target]
+    tensors, count = inputs(name), torch.tensor([STEP - 1.0])
     if transposed:
+        tensors[0] = tensors[0].repeat_interleave(2, 1)[:, ::2]
         tensors[1] = tensors[1].T.contiguous().T
-
-    def make_table(rows, device):
-        tables.append(CpuTable(rows, arm))
-        return tables[-1]
-
-    def compile_and_link(*arguments):
-        code.write_bytes(jit.object_file(loops.source(*arguments), arm))
-        objects = runtime / "replay.o", runtime / f"{target}.o", code
-        link = [COMPILER, "-fopenmp", "-static", *objects, "-o", program]
-        subprocess.run(link, check=True, capture_output=True)
-        return {"sums": SUMS, "stores": STORES}
-
-    def launch(job):
-        replays.append(_replay(program, job, [vars(tables[-1]), carry], tensors))
-
-    monkeypatch.setenv("HOSTSTEP_NUM_THREADS", THREADS)
-    monkeypatch.setattr("hoststep._launch.launch.make_table", make_table)
-    monkeypatch.setattr(driver, "entry_point", lambda *_: launch)
-    monkeypatch.setattr(loops, "compiled", compile_and_link)
-    monkeypatch.setattr(carrying, "scratch_address", lambda *_: carry.buffer_info()[0])
-    monkeypatch.setattr(
-        openmp, "find_runtime", lambda: openmp.Runtime("gomp", FORK, THREAD_NUMBER, None)
+    objects, rows, row_of = (
+        [runtime / "replay.o", *runtime.glob(f"{target}-*")],
+        [],
+        workload.row_of,
     )
-    assert_same_outcome(outcome(name, tensors), expected)
-    assert replays
+
+    def build(source, stand_ins):
+        objects.append(tmp_path / f"{len(objects)}.o")
+        objects[-1].write_bytes(jit.object_file(source, arm))
+        return stand_ins
+
+    def compile_kernel(kernel, _, split):
+        wanted = {"sums": SUMS * bool(kernel.sums), "stores": STORES * bool(kernel.stores)}
+        return build(loops.source(kernel, arm, split), wanted)
+
+    def keep_row(*arguments, **options):
+        rows.append(row_of(*arguments, **options))
+        return rows[-1]
+
+    def replay(*arguments):
+        program = tmp_path / "replay"
+        link = [ARM_COMPILER, "-fopenmp", "-static", *objects, "-lm", "-o", program]
+        subprocess.run(link, check=True, capture_output=True)
+        _replay(program, arguments, rows.pop(), launch._per_thread.workshop, [*tensors, count])
+        return 0
+
+    runtime_there = openmp.Runtime("gomp", FORK, THREAD_NUMBER, None)
+    monkeypatch.setenv("HOSTSTEP_NUM_THREADS", THREADS)
+    monkeypatch.setattr(workload, "row_of", keep_row)
+    monkeypatch.setattr(loops, "compiled", compile_kernel)
+    monkeypatch.setattr(formulas, "compiled", lambda f: build(formulas.source(f), FORMULAS))
+    monkeypatch.setattr(strided, "_compiled", lambda _: {"gather": GATHER, "scatter": SCATTER})
+    monkeypatch.setattr(driver, "entry_point", lambda *_: replay)
+    monkeypatch.setattr(openmp, "find_runtime", lambda: runtime_there)
+    monkeypatch.setattr(carrying, "MOST_CHUNKS", 8)  # So that the scratch area is quick to move.
+    monkeypatch.setattr(launch._per_thread, "workshop", None)
+    actual = outcome(name, tensors, lambda k, t, _: workload.run_with_formulas(k, t, count))
+    assert_same_outcome([*actual, count], [*expected, expected_count])
+    assert not rows

@@ -9,9 +9,8 @@ import torch
 from hoststep._backends.cpu import jit, loops
 from hoststep._backends.cpu.targets import targets_for
 from hoststep._kernels import update_kernel
-from hoststep._rules import AdamRule
+from tests.backends.catalogue import update
 from tests.backends.cpu.workload import KERNELS
-from tests.backends.sycl.catalogue import update
 
 TARGETS = {
     f"{target.architecture}-{target.name}": target
@@ -60,7 +59,7 @@ def _assert_portable(text, name, exact_squares=False):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", TARGETS)
 def test_adamw_is_vectorised(name, dtype):
-    text = _assembly(update_kernel(update(AdamRule(decoupled=True), dtype, "compensated")), name)
+    text = _assembly(update_kernel(update("adamw", dtype, "compensated")), name)
     for pattern in ARITHMETIC[name] + CONVERSIONS.get((name, dtype), []):
         assert re.search(pattern, text), pattern
     _assert_portable(text, name)

@@ -5,19 +5,25 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hoststep._launch import Launch, Task
+from hoststep._backends import Work, launch
+from tests.backends.catalogue import set_scalars
 from tests.backends.cpu.workload import (
-    FIRST_INDEX,
     KERNELS,
-    ORDINAL,
+    OF_EVERY_FORMAT,
     assert_same_outcome,
     inputs,
     interpreted,
     outcome,
+    row_of,
     scalars_of,
 )
 
 every_kernel = pytest.mark.parametrize("name", KERNELS)
+every_format = pytest.mark.parametrize("name", OF_EVERY_FORMAT)
+
+
+def _rows(name, each, **options):
+    return [set_scalars(row_of(KERNELS[name], t, **options), scalars_of(name)) for t in each]
 
 
 @every_kernel
@@ -41,7 +47,7 @@ def test_the_interpreter_agrees(name):
     assert tensors[0].isfinite().float().mean() > 0.8
 
 
-@every_kernel
+@every_format
 def test_gaps_and_transposed_gradients(name, target):
     tensors = inputs(name)
     for slot, buffer in enumerate(KERNELS[name].buffers):
@@ -52,28 +58,28 @@ def test_gaps_and_transposed_gradients(name, target):
     assert_same_outcome(outcome(name, tensors), outcome(name))
 
 
-@every_kernel
+@every_format
 def test_many_tensors_in_one_launch(name, monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "3")
     shapes = [(length,) for length in (0, 1, 8192, 0, 0, 15, 150_001, 129, 8193, 70_000, 0)]
-    tasks = [Task("", KERNELS[name], inputs(name, s), 0, ORDINAL, FIRST_INDEX) for s in shapes]
-    launch = Launch(tasks)
-    launch.run([scalars_of(name)])
-    for task, sums, shape in zip(tasks, launch.sums(), shapes, strict=True):
-        together = [*task.tensors, torch.tensor(sums, dtype=torch.float64)]
+    each = [inputs(name, shape) for shape in shapes]
+    rows = _rows(name, each)
+    launch(rows, Work.PASSES)
+    for tensors, row, shape in zip(each, rows, shapes, strict=True):
+        together = [*tensors, torch.tensor(row.sums.tolist(), dtype=torch.float64)]
         assert_same_outcome(together, outcome(name, inputs(name, shape)))
 
 
 @pytest.mark.parametrize("name", ["lamb", "lamb-fp16-bf16"])
 def test_a_collective_between_the_passes(name):
     shapes = [(4_200_001,), (1001,), (300_000,)] if name == "lamb" else [(1001,), (300_000,)]
-    apart, together = (
-        [Task("", KERNELS[name], inputs(name, shape)) for shape in shapes] for _ in range(2)
-    )
-    Launch(apart).run([scalars_of(name)], combine=lambda sums: sums)
-    Launch(together).run([scalars_of(name)])
+    apart, together = ([inputs(name, shape) for shape in shapes] for _ in range(2))
+    rows = _rows(name, apart, apart=True)
+    launch(rows, Work.SUMS)
+    launch(rows, Work.STORES)
+    launch(_rows(name, together), Work.PASSES)
     for first, second in zip(apart, together, strict=True):
-        assert_same_outcome(first.tensors, second.tensors)
+        assert_same_outcome(first, second)
 
 
 def test_launches_from_several_threads_at_once():

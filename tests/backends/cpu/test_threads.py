@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hoststep._backends.cpu import openmp, threads
-from hoststep._launch import Launch, Task
+from hoststep._step.binding import bind, run_once
 from tests.backends.cpu.pools import INCREMENT, working_threads
 from tests.backends.cpu.workload import (
     KERNELS,
@@ -66,10 +66,10 @@ def test_a_bad_thread_count_is_refused_before_any_write(monkeypatch, value):
 
 def test_the_thread_count_can_change_between_runs(monkeypatch):
     values = torch.zeros(300, 2002)[:, ::2]
-    launch = Launch([Task("values", INCREMENT, [values])])
+    row = bind(INCREMENT, [values])
     for count in (1, 4, 2, 5):
         monkeypatch.setenv("HOSTSTEP_NUM_THREADS", str(count))
-        launch.run([{}])
+        run_once(row, {})
     assert (values == 4).all()
 
 
@@ -97,13 +97,13 @@ def test_torchs_pool_a_fork_and_the_route_of_macos_and_windows():
 def test_python_runs_during_a_launch(monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "1")
     memory = bytearray(2**26)
-    launch = Launch([Task("values", INCREMENT, [torch.frombuffer(memory, dtype=torch.float32)])])
+    row = bind(INCREMENT, [torch.frombuffer(memory, dtype=torch.float32)])
     seen = threading.Event()
 
     def keep_launching():
         for _ in range(200):
             if not seen.is_set():
-                launch.run([{}])
+                run_once(row, {})
 
     samples = memoryview(memory).cast("f")[:: 2**20]
     launcher = threading.Thread(target=keep_launching)
@@ -127,8 +127,8 @@ def _on_the_pool(action, count):
 def test_a_launch_inside_a_parallel_region_does_all_its_work(monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "4")
     tensors = [torch.zeros(100_000) for _ in range(2)]
-    launches = [Launch([Task("values", INCREMENT, [values])]) for values in tensors]
-    _on_the_pool(lambda: launches.pop().run([{}]), 2)
+    rows = [bind(INCREMENT, [values]) for values in tensors]
+    _on_the_pool(lambda: run_once(rows.pop(), {}), 2)
     assert all((values == 1).all() for values in tensors)
 
 

@@ -4,33 +4,52 @@ import math
 import os
 import subprocess
 import sys
+from array import array
 from functools import cache
 from pathlib import Path
 
 import torch
 
+from hoststep._backends import Formulas, Numbers, Work, launch
+from hoststep._ir import F64, constant
 from hoststep._ir.interpreter import interpret
-from hoststep._kernels import square_sum_kernel, update_kernel
-from hoststep._launch import Launch, Task
-from hoststep._rules import LambRule
-from tests.backends.sycl.catalogue import BF16, F16, SAMPLES, assert_same_bits, scalars, update
+from hoststep._kernels import COUNT_BEFORE, formula_for, square_sum_kernel, update_kernel
+from hoststep._step.binding import bind, run_once
+from tests.backends.catalogue import (
+    BF16,
+    F16,
+    FACTORS,
+    OTHER_SAMPLES,
+    SAMPLES,
+    assert_same_bits,
+    named_numbers,
+    scalars,
+    update,
+)
 
 ORDINAL, FIRST_INDEX = 7, 2**32 - 1000  # Indices wrap inside the tensor.
 SHAPE = (37, 1013)  # Several chunks, then part of a block, then part of a vector.
+_NEVER_NEGATIVE = ("_sq", "sum", "square_avg", "acc_delta", "exp_inf", "step_size")
 
 _UPDATES = SAMPLES | {
-    "lamb-fp16-bf16": update(LambRule(), F16, "compensated", BF16, undo=True, clipped=True),
+    "lamb-fp16-bf16": update("lamb", F16, "compensated", BF16, undo=True, clipped=True),
 }
 KERNELS = {name: update_kernel(options) for name, options in _UPDATES.items()}
 KERNELS["norm-fp16"] = square_sum_kernel(F16)
 KERNELS["norm-fp64"] = square_sum_kernel(torch.float64)
+OF_EVERY_FORMAT = list(KERNELS)
+KERNELS |= {name: update_kernel(options) for name, options in OTHER_SAMPLES.items()}
+STEP = 7  # RAdam has begun to adapt.
 
 
+@cache
 def scalars_of(name):
-    return scalars(_UPDATES[name].rule, 3) if name in _UPDATES else {"prescale": 0.3}
+    return scalars(KERNELS[name], STEP)
 
 
 def _random(buffer, length, finite, generator):
+    if buffer.dtype is torch.bool:
+        return torch.randint(2, (length,), generator=generator)
     if not buffer.dtype.is_floating_point:
         limits = torch.iinfo(buffer.dtype)
         # The largest codes stand for infinity.
@@ -43,7 +62,9 @@ def _random(buffer, length, finite, generator):
         values *= 2.0 ** torch.randint(-20, 4, (length,), generator=generator)
         places = torch.randint(max(length, 1), (length // 20,), generator=generator).unique()
         values[places] = torch.tensor(specials, dtype=torch.float64)[places % len(specials)]
-    unsigned = buffer.per_block or buffer.name.endswith(("_sq", "sum"))
+    if buffer.name == "grad_avg":  # Its square is taken from the mean square.
+        return values * 2.0**-24
+    unsigned = buffer.per_block or buffer.name.endswith(_NEVER_NEGATIVE)
     return values.abs() if unsigned else values
 
 
@@ -58,11 +79,31 @@ def inputs(name, shape=SHAPE):
     ]
 
 
+def row_of(kernel, tensors, **options):
+    return bind(kernel, tensors, ordinal=ORDINAL, first_index=FIRST_INDEX, **options)
+
+
 def run(kernel, tensors, numbers=None):
     """Runs the compiled kernel in place, and returns its sums."""
-    launch = Launch([Task("tensor", kernel, tensors, 0, ORDINAL, FIRST_INDEX)])
-    launch.run([numbers or {}])
-    return launch.sums()[0]
+    return run_once(row_of(kernel, tensors), numbers or {})
+
+
+def run_with_formulas(kernel, tensors, count):
+    """As a step does: the row works out its scalars from `count`, and advances that."""
+    named = named_numbers(STEP)
+    del named["state.step"]
+    results, cells = tuple(map(formula_for, kernel.scalars)), {"state.step": COUNT_BEFORE + 1.0}
+    formulas = Formulas(tuple(named), (), results, cells, constant(0, F64))
+    row = row_of(kernel, tensors, numbers=Numbers(formulas, array("d", named.values()), array("d")))
+    row.addresses[len(tensors)] = count.data_ptr()
+    assert not launch([row], Work.STEP, tuple(FACTORS.values()))
+    return row.sums.tolist()
+
+
+def stepped(name, tensors=None):
+    """The outcome of `run_with_formulas`, and then the count."""
+    count = torch.tensor([STEP - 1.0])
+    return [*outcome(name, tensors, lambda k, t, _: run_with_formulas(k, t, count)), count]
 
 
 def run_interpreted(kernel, tensors, numbers=None):

@@ -5,8 +5,9 @@ import sys
 import pytest
 import torch
 
-from hoststep._backends import make_table
+from hoststep._backends import Row
 from hoststep._backends.sycl.devices import list_devices
+from hoststep._kernels import square_sum_kernel
 
 
 def test_the_cpu_device_is_listed(sycl):
@@ -17,16 +18,16 @@ def test_without_dpctl_nothing_is_listed_and_the_error_names_the_extra(monkeypat
     monkeypatch.setitem(sys.modules, "dpctl", None)
     assert list_devices() == []
     with pytest.raises(ImportError, match=r"pip install 'hoststep\[xpu\]'"):
-        make_table([], torch.device("xpu"))
+        Row(square_sum_kernel(torch.float32), 0, None, torch.device("xpu"))
 
 
 WITHOUT_A_RUNTIME = """
 import sys, torch, hoststep
-from hoststep._backends import make_table
 from hoststep._backends.sycl.devices import list_devices
+from hoststep._step.norm import norm_row
 assert "dpctl" not in sys.modules
 assert list_devices() == []
-make_table([], torch.device("cpu"))
+norm_row(torch.ones(2))
 """
 
 

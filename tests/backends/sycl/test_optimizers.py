@@ -11,8 +11,8 @@ import torch
 
 import hoststep
 import hoststep.deepspeed
-from hoststep._backends.sycl import table
-from tests.backends.sycl.catalogue import BF16, F16, F32, INT8, assert_same_bits
+from hoststep._backends.sycl import launch
+from tests.backends.catalogue import BF16, F16, F32, INT8, assert_same_bits
 
 ROOT = Path(__file__).parents[3]
 SHARED = [("oracles",), ("cases", "precision")]  # One process each.
@@ -65,8 +65,8 @@ def test_training_equals_the_cpu_back_ends(make, dtype, options, device, monkeyp
     wide = "Lamb" in make.__name__ or options.keys() & {"max_grad_norm", "skip_nonfinite"}
     if wide and device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
         pytest.skip("the device has no float64")
-    runs, run = [], table.SyclTable.run
-    monkeypatch.setattr(table.SyclTable, "run", lambda *args: runs.append(run(*args)))
+    runs, run = [], launch.launch
+    monkeypatch.setattr(launch, "launch", lambda *args: runs.append(run(*args)))
     actual = train(make, dtype, options, device)
     assert len(runs) >= 4
     runs.clear()

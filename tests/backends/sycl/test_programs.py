@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -8,15 +7,15 @@ import torch
 
 from hoststep._backends.sycl.programs import BUILD_OPTIONS, entry_points, needs_float64, spirv
 from hoststep._kernels import square_sum_kernel, update_kernel
-from tests.backends.sycl.catalogue import SAMPLES, every_kernel
+from tests.backends.catalogue import SAMPLES, every_kernel
+from tests.tools import needs_program
 
 WITHOUT_FLOAT64 = ["adamw", "amsgrad-bf16-int8", "adam-fp16-bf16", "adagrad-fp16-int8", "lion-fp16"]
 
 
 def run_on_modules(command, kernels, folder):
     """Runs `command` with each kernel's SPIR-V file as its last argument."""
-    if not shutil.which(command[0]):
-        pytest.skip(f"{command[0]} is not installed")
+    needs_program(command[0], "intel-opencl-icd" if command[0] == "ocloc" else "spirv-tools")
 
     def run(number, kernel):
         path = folder / f"{number}.spv"

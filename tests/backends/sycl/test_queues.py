@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hoststep._backends import Passes, Row, make_table
-from hoststep._backends.sycl import queues, table
+from hoststep._backends import Row, Work, launch
+from hoststep._backends.sycl import launch as sycl_launch
+from hoststep._backends.sycl import queues
 from hoststep._ir import F32, Buffer, Kernel, scalar
 
 XPU = torch.device("xpu", 1)
@@ -42,10 +43,10 @@ def test_launches_wait_their_turn_and_keep_their_own_arguments(stream, sycl, mon
         uploads.append(words.clone())
         return uploads[-1]
 
-    monkeypatch.setattr(table, "upload", upload)
+    monkeypatch.setattr(sycl_launch, "upload", upload)
     data = Buffer("data", torch.float32)
     kernel = Kernel("append", [data], {data: data.load() * 10.0 + scalar("digit", F32)})
-    launches = make_table([Row(kernel, 5, None, 0, 0, 0)], XPU)
+    row = Row(kernel, 5, None, XPU)
     first, second = torch.zeros(5), torch.zeros(5)
 
     flag = torch.zeros(1, dtype=torch.int32)
@@ -55,8 +56,8 @@ def test_launches_wait_their_turn_and_keep_their_own_arguments(stream, sycl, mon
     try:
         stream.submit_async(hold, [ctypes.c_uint64(flag.data_ptr())], [1])
         for tensor, digit in (first, 1), (second, 2), (first, 3):
-            launches.bind([tensor.data_ptr()])
-            launches.run([[digit]], Passes.BOTH)
+            row.addresses[0], row.scalars[0] = tensor.data_ptr(), digit
+            launch([row], Work.PASSES)
         assert not first.any() and not second.any()
     finally:
         rescue.cancel()

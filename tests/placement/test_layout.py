@@ -5,10 +5,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hoststep._backends.memory import extent, overlaps_itself
 from hoststep._ir import Buffer, Kernel, element_index
-from hoststep._launch import Launch, Task, dense_like, dense_strides, memory_order
-from hoststep._placement.layout import extent, overlaps_itself, plan_walk
-from tests.launch.strategies import any_strides, distinct_strides, offsets, shapes
+from hoststep._placement.layout import dense_like, dense_strides, memory_order, plan_walk
+from hoststep._step.binding import bind, run_once
+from tests.placement.strategies import any_strides, distinct_strides, offsets, shapes
 
 OUT, IN = Buffer("out", torch.int32), Buffer("in", torch.int32)
 ADD = Kernel("add", [OUT, IN], {OUT: OUT.load() + IN.load()})
@@ -40,10 +41,10 @@ def test_any_two_layouts_meet_element_by_element(data, shape):
     tensors = [memory.as_strided(shape, strides, 1), addend.as_strided(shape, in_strides, 1)]
     visited = offsets(shape, strides)
     if len(set(visited)) < len(visited):
-        with pytest.raises(ValueError, match="sum: out overlaps itself"):
-            Launch([Task("sum", ADD, tensors)])
+        with pytest.raises(ValueError, match="out overlaps itself"):
+            bind(ADD, tensors)
         return
-    Launch([Task("sum", ADD, tensors)]).run([{}])
+    run_once(bind(ADD, tensors), {})
     for offset, in_offset in zip(visited, offsets(shape, in_strides), strict=True):
         expected[1 + offset] += addend[1 + in_offset]
     assert torch.equal(memory, expected)
@@ -54,7 +55,7 @@ def test_any_two_layouts_meet_element_by_element(data, shape):
 def test_elements_are_numbered_in_memory_order(data, shape):
     strides = data.draw(distinct_strides(shape))
     memory = _memory(shape, strides)
-    Launch([Task("", NUMBER, [memory.as_strided(shape, strides)], first_index=5)]).run([{}])
+    run_once(bind(NUMBER, [memory.as_strided(shape, strides)], first_index=5), {})
     assert memory[sorted(offsets(shape, strides))].tolist() == [*range(5, 5 + math.prod(shape))]
 
 
@@ -79,4 +80,4 @@ def test_dense_strides_are_torchs_memory_formats():
 
 def test_sizes_beyond_32_bits():
     walk = plan_walk(ADD, ((torch.int32, (2**17, 2**17), (2**17, 1)),) * 2)
-    assert walk == (2**34, None, (2**36, 2**36))
+    assert walk == (2**34, None)

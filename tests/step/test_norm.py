@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from hoststep._formats import FLOAT_DTYPES
-from hoststep._launch.norm import NormPass
+from hoststep._step.norm import measure, norm_row
 
 
 def _norm(*grads):
-    return NormPass(["grad"] * len(grads), grads, [None] * len(grads)).measure()
+    return measure(list(map(norm_row, grads))).value
 
 
 def _exact(*grads):
