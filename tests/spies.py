@@ -3,29 +3,35 @@
 import ctypes
 import weakref
 
-from hoststep import _backends
 from hoststep._backends import Row, Work
+from hoststep._backends.cpu import driver, launch
 from hoststep._step.slot import Slot
 
 
 def watch_launches(monkeypatch):
     """A list that gets, for each launch that stores, the names of its rows' kernels."""
     launches, rows = [], weakref.WeakValueDictionary()
-    make_row, launch_listed = Row.__init__, _backends.launch_listed
+    make_row, entry_point = Row.__init__, driver.entry_point
 
     def remember(row, *arguments, **options):
         make_row(row, *arguments, **options)
         rows[row.address] = row
 
-    def record(listed, count, work, *factors):
-        if work & Work.STORES and count:
-            addresses = (ctypes.c_uint64 * count).from_address(listed)
-            launches.append([rows[address].kernel.name for address in addresses])
-        return launch_listed(listed, count, work, *factors)
+    def watched_entry_point(*target):
+        """Native code calls the driver too, so this is a C function of the same type."""
+        call = entry_point(*target)
+
+        def record(shop, listed, count, work, *factors):
+            if (work or 0) & Work.STORES and count:
+                addresses = (ctypes.c_uint64 * count).from_address(listed)
+                launches.append([rows[address].kernel.name for address in addresses])
+            return call(shop, listed, count, work, *factors)
+
+        return type(call)(record)
 
     monkeypatch.setattr(Row, "__init__", remember)
-    for module in ("hoststep._backends", "hoststep._step.table"):
-        monkeypatch.setattr(f"{module}.launch_listed", record)
+    monkeypatch.setattr(driver, "entry_point", watched_entry_point)
+    monkeypatch.setattr(launch, "_per_thread", launch._PerThread())
     return launches
 
 

@@ -18,6 +18,7 @@ from hoststep._step.probe.records import Role, Verdict
 from hoststep._step.probe.watches import Form, Watch
 from hoststep._step.slot import Slot
 from hoststep._step.table import Table
+from hoststep.deepspeed import _updates, cpu_adam
 from tests.placement.strategies import distinct_strides, offsets
 from tests.step.slots import idle_row
 
@@ -168,7 +169,7 @@ def _extent(tensor):
 
 
 def _moved(tensor, offset=0, spare=0):
-    memory = torch.empty(offset + _extent(tensor) // tensor.itemsize + spare, dtype=tensor.dtype)
+    memory = torch.ones(offset + _extent(tensor) // tensor.itemsize + spare, dtype=tensor.dtype)
     return memory.as_strided(tensor.shape, tensor.stride(), offset).copy_(tensor).detach()
 
 
@@ -293,6 +294,37 @@ def test_one_change_to_one_tensor(change, model, index, key):
     assert model.probe(None, model.given(), only_keys_tell) == expected
 
 
+def _op_after(change, place):
+    """What comes of an op that has just run on sound tensors: its error, and what it wrote."""
+    tensors = [torch.full((2, 3), 0.5 + number) for number in range(4)]
+    update = partial(cpu_adam.adam_update, 0, 1, 0.1, 0.9, 0.99, 1e-8, 0.1, True)
+    for _ in range(2):
+        update(*tensors)
+    others, changed = [t for t in tensors if t is not tensors[place]], list(tensors)
+    changed[place] = CHANGES[change](tensors[place])
+    try:
+        update(*changed)
+    except (TypeError, ValueError) as error:
+        return str(error), [(t.tolist(), t._version) for t in others]
+    return changed[place].clone().tolist(), [(t.tolist(), t._version) for t in others]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("change", [change for change in CHANGES if change != "conjugated"])
+@settings(max_examples=4, suppress_health_check=list(HealthCheck))
+@given(st.integers(0, 3))
+def test_an_op_that_is_one_native_call_sees_the_same_changes(change, place):
+    with pytest.MonkeyPatch.context() as patch:
+        cpu_adam.create_adam(0)
+        try:
+            found = _op_after(change, place)
+            patch.setattr(native, "find", lambda: "none")
+            patch.setattr(_updates, "_kept", _updates._Kept())
+            assert found == _op_after(change, place)
+        finally:
+            cpu_adam.destroy_adam(0)
+
+
 STATE_CHANGES = {
     "a key missing": lambda states, weight: states[weight].pop("moment"),
     "a key added": lambda states, weight: states[weight].update(other=torch.ones(2, 3)),
@@ -388,7 +420,7 @@ def test_the_native_probe_leaks_no_reference_and_drops_none():
     [
         (native, "_MOST_HANDLE_WORDS", 1, "dispatch keys"),
         (native, "_LIBRARIES", {sys.platform: "libabsent.so"}, "libabsent.so"),
-        (native.source, "TORCH_FUNCTIONS", ["aoti_torch_absent"], "aoti_torch_absent"),
+        (native.objects, "TORCH_FUNCTIONS", ["aoti_torch_absent"], "aoti_torch_absent"),
         (Tensor, "__hash__", lambda _: 1, "hash"),
     ],
 )

@@ -129,6 +129,15 @@ class TestSlots:
         pair.ours.step()
         assert [t._version - old for t, old in zip(tensors, before, strict=True)] == [1, 1, 0, 0]
 
+    def test_a_weight_that_has_no_version_is_updated(self):
+        with torch.inference_mode():
+            weight = torch.ones(3)
+            weight.grad = torch.ones(3)
+            optimizer = hoststep.SGD([weight], lr=0.25)
+            for _ in range(3):
+                optimizer.step()
+        assert weight.tolist() == [0.25] * 3
+
     @pytest.mark.parametrize("subset", [[], [2], [3, 0], [4, 1, 2]])
     def test_a_step_on_some_slots_is_a_step_with_only_their_gradients(self, subset, monkeypatch):
         monkeypatch.delenv("HOSTSTEP_TARGET", raising=False)

@@ -20,27 +20,39 @@ OUT, IN = Buffer("out", torch.int32), Buffer("in", torch.int32)
 MIX = Kernel("mix", [OUT, IN], {OUT: OUT.load() * 3 + IN.load()})  # Its order matters.
 
 
-@settings(max_examples=150)
-@given(st.integers(0, 70), st.integers(0, 3), st.randoms(use_true_random=True))
-def test_overlap_is_found_as_by_comparing_every_pair(count, nudges, random):
-    """The tensors touch each other, in any order, until a few grow or move."""
-    ends = sorted(random.choices(range(20, 280), k=count + 1))
-    spans = list(pairwise(ends))
-    for place in random.choices(range(count), k=nudges * bool(count)):
-        spans[place] = tuple(end + random.choice([0, 0, 1, -1, 20, -20]) for end in spans[place])
-    random.shuffle(spans)
-    roles = random.choices([Role.READ, Role.READ, Role.WRITTEN, Role.COUNTED], k=count)
-    memory = torch.empty(300, dtype=torch.uint8)
-    parts = [slice(first, first + 3) for first in range(0, count, 3)]
-    given = [tuple(memory[start:end] for start, end in spans[part]) for part in parts]
-    table = Table(
-        [slot_for(tensors, roles[part]) for tensors, part in zip(given, parts, strict=True)]
-    )
-    tangled = any(
+def _is_tangled(spans, roles):
+    return any(
         {one_role, other_role} != {Role.READ} and set(range(*one)) & set(range(*other))
         for (one, one_role), (other, other_role) in combinations(zip(spans, roles, strict=True), 2)
     )
-    assert table.probe(None, None, given, [], []) == (Verdict.TANGLED if tangled else 0)
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 20), st.randoms(use_true_random=True))
+def test_overlap_is_found_as_by_comparing_every_pair(length, random):
+    """The tensors touch each other, in any order, until some move. The probe remembers the last."""
+    ends = sorted(random.choices(range(20, 280), k=3 * length + 1))
+    apart = random.sample(list(pairwise(ends)), 3 * length)
+    roles = random.choices([Role.READ, Role.READ, Role.WRITTEN, Role.COUNTED], k=3 * length)
+    memory, parts = (
+        torch.empty(300, dtype=torch.uint8),
+        [range(3 * i, 3 * i + 3) for i in range(length)],
+    )
+
+    def tensors(spans, part):
+        return tuple(memory[slice(*spans[place])] for place in part)
+
+    table = Table([slot_for(tensors(apart, part), [roles[p] for p in part]) for part in parts])
+    for _ in range(5):
+        spans, absent = list(apart), random.choices(parts, k=random.choice([0, 0, 1, 3]))
+        for place in random.choices(range(len(spans)), k=random.randrange(3)):
+            distance = random.choice([1, -1, 20, -20])
+            spans[place] = apart[place][0] + distance, apart[place][1] + distance
+        given = [None if part in absent else tensors(spans, part) for part in parts]
+        present = [place for part in parts if part not in absent for place in part]
+        tangled = _is_tangled([spans[p] for p in present], [roles[p] for p in present])
+        for _ in range(2):
+            assert table.probe(None, None, given, [], []) == (Verdict.TANGLED if tangled else 0)
 
 
 def test_a_slots_outputs_must_not_overlap():

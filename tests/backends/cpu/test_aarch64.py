@@ -112,7 +112,7 @@ def test_same_bits_as_this_cpu(runtime, tmp_path, monkeypatch, target, name, tra
         program = tmp_path / "replay"
         link = [ARM_COMPILER, "-fopenmp", "-static", *objects, "-lm", "-o", program]
         subprocess.run(link, check=True, capture_output=True)
-        _replay(program, arguments, rows.pop(), launch._per_thread.workshop, [*tensors, count])
+        _replay(program, arguments, rows.pop(), launch.workshop(), [*tensors, count])
         return 0
 
     runtime_there = openmp.Runtime("gomp", FORK, THREAD_NUMBER, None)
@@ -124,7 +124,7 @@ def test_same_bits_as_this_cpu(runtime, tmp_path, monkeypatch, target, name, tra
     monkeypatch.setattr(driver, "entry_point", lambda *_: replay)
     monkeypatch.setattr(openmp, "find_runtime", lambda: runtime_there)
     monkeypatch.setattr(carrying, "MOST_CHUNKS", 8)  # So that the scratch area is quick to move.
-    monkeypatch.setattr(launch._per_thread, "workshop", None)
+    monkeypatch.setattr(launch, "_per_thread", launch._PerThread())
     actual = outcome(name, tensors, lambda k, t, _: workload.run_with_formulas(k, t, count))
     assert_same_outcome([*actual, count], [*expected, expected_count])
     assert not rows
