@@ -29,7 +29,8 @@ def finite(name: str, value: float) -> float:
     return float(value)
 
 
-def check(settings: Settings) -> None:
+def check(settings: Settings, running: bool = False) -> None:
+    """During a run a schedule may carry the decay below zero, where it still has a meaning."""
     for option in ("amsgrad", "maximize"):
         if settings.get(option):
             raise RuntimeError(
@@ -37,7 +38,9 @@ def check(settings: Settings) -> None:
             )
     finite("lr", settings["lr"])
     for name in _NOT_NEGATIVE:
-        if name in settings and not float(settings[name]) >= 0:
+        if name in settings and running and name == "weight_decay":
+            finite(name, settings[name])
+        elif name in settings and not float(settings[name]) >= 0:
             raise ValueError(f"{name} must be at least 0, not {settings[name]}")
     if "betas" in settings:
         betas = tuple(map(float, settings["betas"]))
@@ -51,7 +54,7 @@ def check(settings: Settings) -> None:
 
 def of_group(group: Settings) -> Numbers:
     """The numbers that follow the first two."""
-    check(group)
+    check(group, running=True)
     rest = (group.get(name, 0.0) for name in ("eps", "weight_decay", "min_coeff", "max_coeff"))
     return tuple(map(float, (group["lr"], *group.get("betas", (0.0, 0.0)), *rest)))
 
