@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hoststep._step.options import is_on
 from hoststep._step.storage import Storage
 
 _CONSEQUENCES = {
@@ -108,7 +109,7 @@ def check_flat_shards(slots: Iterable[tuple[Tensor, Storage]], options: Mapping[
                 'float32; use state_dtype=torch.float32, or offload to the device "cpu"'
             )
     for name in ("max_grad_norm", "skip_nonfinite", "undo"):
-        if options[name] is not None and options[name] is not False:
+        if is_on(options[name]):
             _refuse(engine, name, name)
 
 

@@ -28,6 +28,7 @@ from hoststep._step.options import (
     check_agreement,
     in_group,
     read_loss_scale,
+    without_unused,
 )
 from hoststep._step.state import conformed
 from hoststep._step.stepper import Stepper
@@ -73,7 +74,7 @@ class HostOptimizer(Optimizer):
         }
         self._options.read(defaults)
         self._lock = threading.RLock()
-        super().__init__(params, defaults | {VERSION_KEY: FORMAT_VERSION})
+        super().__init__(params, without_unused(defaults) | {VERSION_KEY: FORMAT_VERSION})
         self._stepper = Stepper(self._rule, self._own_options, {})
         self._route_gradients()
 
@@ -107,7 +108,7 @@ class HostOptimizer(Optimizer):
             whole = {name: first.get(name, spec.defaults[name]) for name in WHOLE}
             options = spec.read(whole | param_group, where)
             check_agreement(spec.read(whole), options, where)
-            param_group.update(whole)
+            param_group.update(without_unused(whole))
             _split_off_names(param_group)
             self._try_rule(param_group, options)
         self._refuse_in_backward("add_param_group()")
@@ -356,7 +357,8 @@ class HostOptimizer(Optimizer):
         def convert(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             if portable:
                 return saving.make_portable(self.param_groups, saved, self._rule)
-            return saving.make_checkpoint(self.param_groups, saved, self._stepper.ordinals.known)
+            ordinals = self._stepper.ordinals.known
+            return saving.make_checkpoint(self.param_groups, saved, self._rule, ordinals)
 
         with (
             self._lock,

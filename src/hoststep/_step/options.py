@@ -17,6 +17,7 @@ VERSION_KEY = "hoststep_format"
 FORMAT_VERSION = 1
 WHOLE = ("max_grad_norm", "skip_nonfinite", "seed", "undo", "offload", "release_grads")
 """Options of the whole optimizer. Every group holds them, and all must agree."""
+_HELD_IF_USED = ("ema_decay", "release_grads")
 
 
 def plain(value: Any) -> Any:
@@ -27,7 +28,9 @@ def plain(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, bool | torch.Tensor | Mapping | bytes | complex):
         return value
-    if hasattr(value, "__len__") and hasattr(value, "__getitem__"):
+    if hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__"):
+        if hasattr(value, "keys"):
+            return value
         items = [plain(value[place]) for place in range(len(value))]
         return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, Integral):
@@ -215,6 +218,18 @@ class Options:
         for index, options in enumerate(every):
             check_agreement(every[0], options, in_group(index))
         return every
+
+
+def without_unused(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What a param group holds. torch.distributed.checkpoint requires each of a group's keys of a
+    checkpoint, so an option that older checkpoints lack is there only if it is used.
+    """
+    unused = {name for name in _HELD_IF_USED if not is_on(options.get(name))}
+    return {name: value for name, value in options.items() if name not in unused}
+
+
+def is_on(value: Any) -> bool:
+    return value is not None and value is not False
 
 
 def in_group(index: int) -> str:
