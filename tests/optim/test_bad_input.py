@@ -24,7 +24,10 @@ from tests.optim.catalogue import (
     weight,
 )
 
-NOT_A_SIZE = [-1e-3, math.nan, math.inf, "0.1", None, 1j, torch.ones(2)]
+OVERSHOOT = -1e-3
+SCHEDULED = {"lr", "weight_decay", "momentum", "dampening"}
+"""A schedule may carry these below zero during a run. test_habits.py has the results."""
+NOT_A_SIZE = [OVERSHOOT, math.nan, math.inf, "0.1", None, 1j, torch.ones(2)]
 BAD_VALUES = {
     "lr": NOT_A_SIZE,
     "eps": NOT_A_SIZE,
@@ -39,7 +42,7 @@ BAD_VALUES = {
     "nesterov": ["False"],
     "bias_correction": ["no"],
     "maximize": ["False", None],
-    "state_dtype": [torch.float16, torch.uint8, F64, "int8"],
+    "state_dtype": [torch.float16, torch.uint8, F64, "float16", "int7", "nn"],
     "rounding": ["kahan", None],
     "max_grad_norm": [0, -1.0, math.nan, True, "1"],
     "skip_nonfinite": ["yes"],
@@ -60,6 +63,8 @@ def test_bad_options_wherever_they_are_given(kind):
                 kind([weight([1.0])], **{name: bad})
             with refused(optimizer, f"(?s)Invalid {name}=.* in param group 4"):
                 optimizer.add_param_group({"params": [weight([1.0])], name: bad})
+            if name in SCHEDULED and bad is OVERSHOOT:
+                continue
             group[name] = bad
             with refused(optimizer, f"(?s)Invalid {name}=.* in param group 2"):
                 optimizer.step()
@@ -190,7 +195,7 @@ def test_a_weight_without_plain_memory(make, cause):
     [
         (torch.ones(4, 5), "shape"),
         (torch.ones(24), "shape"),
-        (torch.ones(4, 6, dtype=BF16), "dtype"),
+        (torch.ones(4, 6, dtype=torch.int32), "dtype"),
         (torch.ones(4, 6).to_sparse(), "dense"),
         (torch.ones(4, 1).expand(4, 6), "overlaps itself"),
         (0.0, "tensor"),
@@ -217,7 +222,7 @@ def test_a_moment_that_does_not_fit(kind, value, cause):
         ("exp_avg_codes", None),
         ("exp_avg_scales", torch.ones(2)),
         ("exp_avg_sq_codes", torch.ones(4, 6, dtype=INT8)),
-        ("weight_residual", torch.ones(4, 6)),
+        ("weight_residual", torch.ones(4, 6, dtype=INT8)),
         ("block_layout", torch.tensor([[0, 0], [1, 1]])),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -244,10 +249,9 @@ def test_two_moments_in_one_tensor():
         optimizer.step()
 
 
-@pytest.mark.parametrize(("name", "value"), [("amsgrad", True), ("state_dtype", INT8)])
-def test_an_option_changed_so_that_the_state_no_longer_fits(name, value):
+def test_an_option_changed_so_that_the_state_no_longer_fits():
     optimizer, _ = named(ADAM)
-    optimizer.param_groups[0][name] = value
+    optimizer.param_groups[0]["amsgrad"] = True
     with refused(optimizer, "parameter 'good'.*state"):
         optimizer.step()
 

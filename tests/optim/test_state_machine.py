@@ -180,7 +180,7 @@ class Life(RuleBasedStateMachine):
             if fault == "gradient":
                 param.grad.data = torch.ones(2, 2, dtype=param.dtype)
             elif fault == "option":
-                group["lr"] = -1.0
+                group["lr"] = math.nan
             elif fault == "checkpoint":
                 checkpoint = self.optimizer.state_dict()
                 checkpoint["param_groups"][-1]["hoststep_format"] = 2
@@ -208,9 +208,7 @@ class Life(RuleBasedStateMachine):
     ids=["mixed weights", "int8 state"],
 )
 def test_lives(kind, dtypes, options, monkeypatch):
-    monkeypatch.setattr(
-        parameter, "_WORTH_TRADING", 100
-    )  # So that both ways of keeping backups run.
+    monkeypatch.setattr(parameter, "_WORTH_TRADING", 100)  # Both ways of keeping backups run.
     run_state_machine_as_test(
         lambda: Life(kind, dtypes, options),
         settings=settings(max_examples=8, stateful_step_count=30),

@@ -1,5 +1,6 @@
 """Threads, forks, interrupts, long runs and huge tensors."""
 
+import faulthandler
 import gc
 import itertools
 import mmap
@@ -18,6 +19,7 @@ import torch
 
 import hoststep
 from hoststep._step import parameter
+from hoststep.deepspeed import DeepSpeedCPUAdagrad, DeepSpeedCPUAdam, FusedLamb, FusedLion
 from tests.optim.catalogue import (
     ADAM,
     ADAMW,
@@ -27,9 +29,11 @@ from tests.optim.catalogue import (
     LAMB,
     SGD,
     bits,
+    copies,
     every_format,
     give_gradients,
     over,
+    parameters,
     random_weights,
     snapshot,
     train,
@@ -67,6 +71,57 @@ def test_two_optimizers_in_two_threads(kind):
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(lambda seed: run(seed, lambda: barrier.wait(60)), range(2)))
     assert together == [run(0), run(1)]
+
+
+def in_two_threads(first, second):
+    barrier = threading.Barrier(2)
+
+    def run(work):
+        barrier.wait(60)
+        work()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, (first, second)))
+
+
+@pytest.mark.parametrize(
+    ("make", "length"),
+    [
+        (lambda params: hoststep.SGD(params, lr=1.0), 10_000_000),
+        (lambda params: hoststep.Lion(params, lr=1.0, undo=True), 1_000_000),
+        (lambda params: hoststep.Lion(params, lr=1.0, offload=True), 1_000_000),
+        (lambda params: DeepSpeedCPUAdam(params, lr=1.0, betas=(0, 0), eps=0), 1_000_000),
+        (lambda params: FusedLion(params, lr=1.0), 1_000_000),
+    ],
+    ids=["SGD", "undo", "offload", "DeepSpeedCPUAdam", "FusedLion"],
+)
+def test_two_threads_on_one_optimizer_lose_no_update(make, length):
+    params = [torch.zeros(length, requires_grad=True) for _ in range(3)]
+    optimizer = make(params)
+
+    def run():
+        for _ in range(10):
+            for param in params:
+                param.grad = torch.ones(length)  # It frees what the other thread may be reading.
+            optimizer.step()
+
+    in_two_threads(run, run)
+    assert all((p == -20).all() and optimizer.state[p]["step"] == 20 for p in params)
+
+
+@over("kind", hoststep.Lion, FusedLion)
+def test_one_thread_steps_while_another_saves_and_loads(kind):
+    params = [weight(torch.zeros(200_000), 1) for _ in range(3)]
+    optimizer = kind(params, lr=1.0)
+    optimizer.step()
+
+    def save_and_load():
+        for _ in range(20):
+            optimizer.load_state_dict(optimizer.state_dict())
+
+    in_two_threads(lambda: [optimizer.step() for _ in range(99)], save_and_load)
+    assert all((param == -100).all() for param in params)
+    assert len({float(state["step"]) for state in optimizer.state.values()}) == 1
 
 
 def test_two_threads_compile_the_same_kernel_at_once():
@@ -128,22 +183,22 @@ def test_a_forked_child_steps_on_one_thread_and_says_so():
     assert any("one thread" in message for message in messages)
 
 
-def interrupted(action, line):
-    """Runs `action` with a SIGINT at the package's `line`th line. False if it has fewer."""
+def interrupted(action, line, number=signal.SIGINT):
+    """Runs `action` with a signal at the package's `line`th line. False if it has fewer."""
     package, lines = str(Path(hoststep.__file__).parent), itertools.count()
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(package):
             return None
         if event == "line" and next(lines) == line:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
         return trace
 
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
         action()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit):
         return True
     finally:
         sys.settrace(previous)
@@ -165,9 +220,7 @@ def _ctrl_c():
     ("action", "earlier", "stride"), [("step", 0, 23), ("step", 2, 3), ("rollback", 2, 3)]
 )
 def test_ctrl_c_anywhere_leaves_all_of_it_done_or_none(action, earlier, stride, monkeypatch):
-    monkeypatch.setattr(
-        parameter, "_WORTH_TRADING", 100
-    )  # So that both ways of keeping backups run.
+    monkeypatch.setattr(parameter, "_WORTH_TRADING", 100)  # Both ways of keeping backups run.
 
     def prepared():
         params = random_weights(BF16, [(130,), (3,)])
@@ -191,6 +244,112 @@ def test_ctrl_c_anywhere_leaves_all_of_it_done_or_none(action, earlier, stride, 
             getattr(optimizer, action)()
         assert snapshot(train(optimizer, [9])) == later
     assert outcomes == {False, True}
+
+
+@pytest.fixture
+def _preemption():
+    """As a job does that must stop when the cluster tells it to."""
+
+    def stop(number, frame):
+        sys.exit(number)
+
+    previous = signal.signal(signal.SIGTERM, stop)
+    yield
+    assert signal.signal(signal.SIGTERM, previous) is stop
+
+
+def load_another(optimizer):
+    optimizer.load_state_dict(optimizer.later)
+
+
+def apply_the_average(optimizer):
+    with optimizer.ema_applied():
+        pass
+
+
+def subgroup_step(optimizer):
+    parameters(optimizer)[1].grad = None
+    optimizer.step_subgroup(5)
+
+
+def sparse_step(optimizer):
+    parameters(optimizer)[0].grad = parameters(optimizer)[0].grad.to_sparse(1)
+    optimizer.step()
+
+
+def step(optimizer):
+    optimizer.step()
+
+
+PREEMPTED = {
+    "plain step": (hoststep.AdamW, {}, 2, step),
+    "first step": (hoststep.AdamW, {}, 0, step),
+    "offload": (hoststep.AdamW, {"offload": True, "ema_decay": 0.5}, 2, step),
+    "stages": (hoststep.Adafactor, {}, 2, step),
+    "sparse": (hoststep.Adagrad, {}, 2, sparse_step),
+    "rollback": (hoststep.AdamW, {"undo": True}, 2, hoststep.AdamW.rollback),
+    "load": (hoststep.AdamW, {}, 2, load_another),
+    "ema_applied": (hoststep.AdamW, {"ema_decay": 0.5}, 2, apply_the_average),
+    "DeepSpeed's step": (DeepSpeedCPUAdam, {}, 2, step),
+    "DeepSpeed's first step": (FusedLamb, {}, 0, step),
+    "DeepSpeed's sparse step": (DeepSpeedCPUAdagrad, {}, 2, sparse_step),
+    "DeepSpeed's subgroup": (DeepSpeedCPUAdam, {}, 2, subgroup_step),
+    "DeepSpeed's load": (FusedLion, {}, 2, load_another),
+}
+_SAMPLED_LINES = 60
+
+
+@pytest.mark.usefixtures("_preemption")
+@over("case", *PREEMPTED)
+def test_a_raising_sigterm_handler_finds_counts_and_tensors_in_agreement(case):
+    kind, options, earlier, action = PREEMPTED[case]
+    weights = random_weights(F32, [(4, 3), (3,)])
+    later = train(kind(copies(weights), lr=0.5, **options), [7]).state_dict()
+
+    def prepared():
+        optimizer = train(kind(copies(weights), lr=0.1, **options), range(earlier))
+        give_gradients(parameters(optimizer), 5)
+        optimizer.later = later
+        return optimizer
+
+    def everything(optimizer):
+        return bits([parameters(optimizer), optimizer.state_dict()])
+
+    def outcome(line):
+        optimizer = prepared()
+        stopped = interrupted(lambda: action(optimizer), line, signal.SIGTERM)
+        return stopped, everything(optimizer), everything(train(optimizer, [9]))
+
+    untouched, finished = prepared(), prepared()
+    action(finished)
+    allowed = [(everything(each), everything(train(each, [9]))) for each in (untouched, finished)]
+    lines = next(2**power for power in itertools.count(4) if not outcome(2**power)[0])
+    for line in range(0, lines, int(os.environ.get("STRIDE", 0)) or lines // _SAMPLED_LINES | 1):
+        stopped, *found = outcome(line)
+        assert tuple(found) in allowed, line
+        if not stopped:
+            break
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "case", ["first step", "rollback", "load", "ema_applied", "DeepSpeed's step"]
+)
+def test_a_native_handler_survives(case, tmp_path):
+    kind, options, earlier, action = PREEMPTED[case]
+    optimizer, calls = train(kind(random_weights(), **options), range(earlier)), []
+    optimizer.later = optimizer.state_dict()
+    give_gradients(parameters(optimizer), 0)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: calls.append(1))
+    with open(tmp_path / "stacks", "w") as stacks:
+        faulthandler.register(signal.SIGUSR1, stacks, all_threads=False, chain=True)
+        try:
+            action(optimizer)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, previous)
+    assert calls == [1] and "test_a_native_handler" in (tmp_path / "stacks").read_text()
 
 
 @linux_only

@@ -19,6 +19,10 @@ def _is_immutable(value: Any) -> bool:
     return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(_is_immutable, value)))
 
 
+def _as_words(*numbers: float) -> "array[int]":
+    return array("Q", bytes(array("d", numbers)))
+
+
 def parameter_name(group: Mapping[str, Any], group_index: int, position: int) -> str:
     names = group.get("param_names", ())
     if len(names) == len(group["params"]):
@@ -35,13 +39,15 @@ class Group:
     def __init__(self, spec: Options, group: Mapping[str, Any], where: str) -> None:
         self._spec = spec
         self.read = spec.read(group, where)
-        """As Python last found them."""
+        """The options as Python last found them."""
         numbers = dict(pair for item in self.read.items() for pair in numbers_in(*item))
         numbers |= noise_scalars(self.read["seed"], 0)
         self.names, self.numbers = tuple(numbers), array("d", numbers.values())
         self._places = {name: place for place, name in enumerate(self.names)}
+        self._float_options = {name: at for name, at in self._places.items() if name in self.read}
         self._switches: set[str] = set()
         self._seen = dict.fromkeys(self.read, _UNREAD)
+        """The objects that were read. The probe knows them by address, so they must live."""
         self._watches = words(len(OptionField) * len(self.read))
         self._record = array("Q", (start_of(self._watches), len(self.read), Verdict.REREAD))
         self.address = start_of(self._record)
@@ -54,53 +60,52 @@ class Group:
     def accept(self) -> None:
         self._record[GroupField.CHANGED] = 0
 
+    def _mark_changed(self) -> None:
+        self._record[GroupField.CHANGED] = Verdict.REREAD
+
     def current(self) -> dict[str, Any]:
-        """The options of this step."""
-        return self.read | {n: self.numbers[p] for n, p in self._places.items() if n in self.read}
+        """The options of this step, with the floats that the probe has copied."""
+        return self.read | {name: self.numbers[at] for name, at in self._float_options.items()}
 
     def add_switches(self, names: Iterable[str]) -> None:
-        """These numbers decide which state there is, by being zero or not."""
+        """These numbers decide which state there is, by being zero or not, so Python reads them."""
         for name in set(names) - self._switches:
-            self._record[GroupField.CHANGED] = Verdict.REREAD
+            self._mark_changed()
             self.read[name], self._seen[name] = self.current()[name], _UNREAD
             self._switches.add(name)
 
     def refresh(self, group: Mapping[str, Any], where: str) -> bool:
         """Reads what has changed. False if that is more than numbers."""
-        self._record[GroupField.CHANGED] = Verdict.REREAD
+        self._mark_changed()
         for index, (name, seen) in enumerate(self._seen.items()):
-            value = group.get(name, _ABSENT)
-            if value is not seen:
-                given = self._spec.defaults[name] if value is _ABSENT else value
-                new, old = (
-                    read_option(name, given, self._spec.readers[name], where),
-                    self.read[name],
-                )
-                if form_of(new) != form_of(old) or (
-                    name in self._switches and bool(new) != bool(old)
-                ):
-                    return False
-                self._seen[name], self.read[name] = _UNREAD, new
-                self._watch(index, name, value)
-                self._seen[name] = value if _is_immutable(given) else _UNREAD
-        for (
-            name,
-            place,
-        ) in self._places.items():  # The probe may have stopped before it put them back.
-            if name in self.read:
-                self.numbers[place] = self.read[name]
+            found = group.get(name, _ABSENT)
+            if found is seen:
+                continue
+            given = self._spec.defaults[name] if found is _ABSENT else found
+            value = read_option(name, given, self._spec.readers[name], where)
+            if self._needs_another_kernel(name, value):
+                return False
+            self._seen[name], self.read[name] = _UNREAD, value  # In case of an interrupt.
+            for part, number in numbers_in(name, value):
+                self.numbers[self._places[part]] = number
+            self._watch(index, name, found)
+            self._seen[name] = found if _is_immutable(given) else _UNREAD
+        for name, at in self._float_options.items():  # The probe may have left another float.
+            self.numbers[at] = self.read[name]
         return True
 
-    def _watch(self, index: int, name: str, value: Any) -> None:
-        for part, number in numbers_in(name, self.read[name]):
-            self.numbers[self._places[part]] = number
-        first = index * len(OptionField)
-        expected = 0 if value is _ABSENT else id(value) if _is_immutable(value) else NEVER
-        limits, place = self._spec.readers[name], 0
+    def _needs_another_kernel(self, name: str, value: Any) -> bool:
+        old = self.read[name]
+        switched = name in self._switches and bool(value) != bool(old)
+        return switched or form_of(value) != form_of(old)
+
+    def _watch(self, index: int, name: str, found: Any) -> None:
+        """Tells the probe which object to expect, and which floats it may take in its place."""
+        expected = 0 if found is _ABSENT else id(found) if _is_immutable(found) else NEVER
+        limits = self._spec.readers[name]
+        watch = array("Q", (id(name), expected, 0, 0, 0, 0))  # In the order of OptionField.
         if isinstance(limits, Within) and name not in self._switches and name not in WHOLE:
-            place = start_of(self.numbers) + 8 * self._places[name]
-            as_words = array("Q", bytes(array("d", (self.read[name], limits.low, limits.high))))
-            self._watches[first + OptionField.EXPECTED_NUMBER : first + len(OptionField)] = as_words
-        self._watches[first : first + OptionField.EXPECTED_NUMBER] = array(
-            "Q", (id(name), expected, place)
-        )
+            watch[OptionField.NUMBER] = start_of(self.numbers) + 8 * self._places[name]
+            numbers = _as_words(self.read[name], limits.low, limits.high)
+            watch[OptionField.EXPECTED_NUMBER :] = numbers
+        self._watches[index * len(watch) : (index + 1) * len(watch)] = watch

@@ -36,14 +36,12 @@ def _replace(number: int, handler: Callable[..., Any]) -> None:
         _set(number, native)
 
 
-def _each_despite_errors(
-    function: Callable[..., Any], arguments: Iterator[tuple[Any, ...]]
-) -> None:
-    for given in arguments:
+def _each_despite_errors(function: Callable[[int], Any], numbers: Iterator[int]) -> None:
+    for number in numbers:
         try:
-            function(*given)
+            function(number)
         finally:
-            _each_despite_errors(function, arguments)
+            _each_despite_errors(function, numbers)
 
 
 class Uninterrupted:
@@ -53,24 +51,38 @@ class Uninterrupted:
     """
 
     def __enter__(self) -> None:
-        self._pending: list[tuple[int, FrameType | None]] = []
+        self._pending: dict[int, FrameType | None] = {}
         self._handlers: dict[int, Callable[..., Any]] = {}
+        self._holding = False
         if threading.current_thread() is not threading.main_thread():  # It alone runs handlers.
             return
         found = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
         self._handlers = {number: handler for number, handler in found if callable(handler)}
         try:
             for number in self._handlers:
-                _replace(number, self._postpone)
+                _replace(number, self._receive)
+            self._holding = True
         except BaseException:
             self.__exit__()
             raise
 
-    def _postpone(self, number: int, frame: FrameType | None) -> None:
-        self._pending.append((number, frame))
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        """Outside the block it passes signals on, in case one has kept it from being removed."""
+        if self._holding:
+            self._pending[number] = frame  # As the system does, it merges repeats.
+        else:
+            self._handlers[number](number, frame)
+
+    def _put_back(self, number: int) -> None:
+        if _signal.getsignal(number) == self._receive:  # The block may have set another.
+            _replace(number, self._handlers[number])
+
+    def _deliver(self, number: int) -> None:
+        self._handlers[number](number, self._pending[number])
 
     def __exit__(self, *exception: object) -> None:
         try:
-            _each_despite_errors(_replace, iter(self._handlers.items()))
+            _each_despite_errors(self._put_back, iter(self._handlers))
         finally:
-            _each_despite_errors(lambda n, frame: self._handlers[n](n, frame), iter(self._pending))
+            self._holding = False
+            _each_despite_errors(self._deliver, iter(self._pending))

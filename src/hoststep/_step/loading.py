@@ -1,8 +1,7 @@
 """Checks a checkpoint, and converts it into an optimizer's groups and state."""
 
-import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,12 +12,12 @@ from torch.optim.optimizer import Optimizer
 from hoststep._kernels import Rule
 from hoststep._placement.checks import Naming
 from hoststep._placement.layout import memory_order
-from hoststep._step import sharding, stored
+from hoststep._step import partial_loads, sharding, stored
 from hoststep._step.group import parameter_name
 from hoststep._step.interrupts import Uninterrupted
-from hoststep._step.options import FORMAT_VERSION, TORCH_SWITCHES, VERSION_KEY
+from hoststep._step.options import FORMAT_VERSION, TORCH_SWITCHES, VERSION_KEY, is_on
 from hoststep._step.state import conformed
-from hoststep._step.storage import BLOCK_LAYOUT_KEY, ORDINAL_KEY, StateDict, Storage, storage_for
+from hoststep._step.storage import ORDINAL_KEY, StateDict, Storage, storage_for
 
 Groups = Sequence[dict[str, Any]]
 
@@ -26,22 +25,16 @@ STORAGE_OPTIONS = ("state_dtype", "rounding", "undo", "offload", "release_grads"
 _FROM_CONSTRUCTOR = (*STORAGE_OPTIONS, *TORCH_SWITCHES, VERSION_KEY)
 _GUARDS = ("max_grad_norm", "skip_nonfinite", "ema_decay")
 
-# With both one of these state keys and one of these options, a checkpoint is another optimizer's.
-_KNOWN_STATES = (
-    *("exp_avg", "exp_avg_sq", "exp_inf", "mu_product", "sum", "momentum_buffer"),
-    *("square_avg", "ax", "prev", "row_var", "variance"),
-)
-_KNOWN_OPTIONS = {
-    "betas",
-    "eps",
-    "lr_decay",
-    "alpha",
-    "rho",
-    "lambd",
-    "etas",
-    "momentum_decay",
-    "dampening",
+_TELLTALES = {
+    "exp_avg": "betas",
+    "exp_avg_sq": "eps",
+    "exp_inf": "eps",
+    "mu_product": "momentum_decay",
+    "square_avg": "alpha",
+    "acc_delta": "rho",
+    "momentum_buffer": "ns_steps",
 }
+"""Some optimizers keep all that another does, and more. This state with this option shows one."""
 
 
 def parameters(groups: Groups, saved_groups: Groups) -> Iterator[tuple[int, Tensor, Any, str]]:
@@ -49,27 +42,6 @@ def parameters(groups: Groups, saved_groups: Groups) -> Iterator[tuple[int, Tens
     for index, (group, saved) in enumerate(zip(groups, saved_groups, strict=True)):
         for position, (param, key) in enumerate(zip(group["params"], saved["params"], strict=True)):
             yield index, param, key, parameter_name(group, index, position)
-
-
-def claim_states(
-    groups: Groups, checkpoint: Mapping[str, Any]
-) -> tuple[list[tuple[int, Tensor, Any, str]], dict[Any, Any]]:
-    """Each parameter's group, tensor, saved state and name; and the state that is of none."""
-    unclaimed, claimed = dict(checkpoint["state"]), []
-    for group, param, key, name in parameters(groups, checkpoint["param_groups"]):
-        spellings = {
-            key,
-            str(key),
-            int(key) if str(key).isdecimal() else key,
-        }  # JSON makes keys text.
-        found = [saved for spelling in spellings if (saved := unclaimed.pop(spelling, None))]
-        with Naming(f"cannot load the checkpoint: {name}"):
-            if len(found) > 1:
-                raise ValueError(f"it has state under both {key!r} and another spelling of that")
-            if found and not isinstance(found[0], Mapping):
-                raise TypeError(f"its state must be a dict, not {type(found[0]).__name__}")
-        claimed += [(group, param, saved, name) for saved in found]
-    return claimed, unclaimed
 
 
 def check_groups(groups: Groups, checkpoint: Mapping[str, Any]) -> None:
@@ -93,62 +65,106 @@ def check_groups(groups: Groups, checkpoint: Mapping[str, Any]) -> None:
 def merge_groups(groups: Groups, checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The checkpoint's groups, with the options that are the constructor's to choose."""
     check_groups(groups, checkpoint)
-    for saved in checkpoint["param_groups"]:
-        version = saved.get(VERSION_KEY, FORMAT_VERSION)
-        if version != FORMAT_VERSION:
+    merged = []
+    for group, saved in zip(groups, checkpoint["param_groups"], strict=True):
+        if (version := saved.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(
                 f"the checkpoint has format version {version!r}, and this hoststep reads version "
                 f"{FORMAT_VERSION}; upgrade hoststep to load a newer one"
             )
-    return [
-        {**group, **saved, **{key: group[key] for key in _FROM_CONSTRUCTOR if key in group}}
-        for group, saved in zip(groups, checkpoint["param_groups"], strict=True)
-    ]
+        merged.append(
+            group | {n: value for n, value in saved.items() if n not in _FROM_CONSTRUCTOR}
+        )
+    return merged
+
+
+def warn_of_lost_guard(name: str) -> None:
+    warnings.warn(
+        f"the checkpoint was saved without {name}, and loading it switches that off; "
+        f"to keep it, set group[{name!r}] in every param group after the load",
+        UserWarning,
+        stacklevel=2,
+    )
 
 
 def warn_of_lost_guards(groups: Groups, loaded: Groups) -> None:
-    def is_on(group: Mapping[str, Any], name: str) -> bool:
-        return group.get(name) is not None and group[name] is not False
-
     for name in _GUARDS:
-        if any(
-            is_on(old, name) and not is_on(new, name)
-            for old, new in zip(groups, loaded, strict=True)
-        ):
-            warnings.warn(
-                f"the checkpoint was saved without {name}, and loading it switches that off; "
-                f"to keep it, set group[{name!r}] in every param group after the load",
-                UserWarning,
-                stacklevel=2,
+        pairs = zip(groups, loaded, strict=True)
+        if any(is_on(old.get(name)) and not is_on(new.get(name)) for old, new in pairs):
+            warn_of_lost_guard(name)
+
+
+def as_index(key: Any) -> Any:
+    """JSON and safetensors turn keys into text."""
+    return int(key) if isinstance(key, str) and key.isdecimal() else key
+
+
+def claim_states(
+    groups: Groups, checkpoint: Mapping[str, Any]
+) -> tuple[list[tuple[int, Tensor, Any, str]], dict[Any, Any]]:
+    """Each parameter's group, tensor, saved state and name; and the state that is of none."""
+    unclaimed, claimed = dict(checkpoint["state"]), []
+    for group, param, key, name in parameters(groups, checkpoint["param_groups"]):
+        index = as_index(key)
+        spellings = (index, str(index)) if isinstance(index, int) else (key,)
+        popped = [unclaimed.pop(spelling, None) for spelling in spellings]
+        found = [saved for saved in popped if saved is not None]
+        with Naming(f"cannot load the checkpoint: {name}"):
+            if len(found) > 1:
+                raise ValueError(f"it has state under both {index} and '{index}'")
+            if found and not isinstance(found[0], Mapping):
+                raise TypeError(f"its state must be a dict, not {type(found[0]).__name__}")
+        claimed += [(group, param, saved, name) for saved in found if saved]
+    return claimed, unclaimed
+
+
+def holds_any(saved: Any, names: Iterable[str]) -> bool:
+    return isinstance(saved, Mapping) and any(stored.holds(saved, name) for name in names)
+
+
+def refuse_strays(unclaimed: Mapping[Any, Any], names: Collection[str]) -> None:
+    """For a checkpoint in which no parameter has state: is that under keys that match none?"""
+    for key, saved in unclaimed.items():
+        if holds_any(saved, names):
+            raise ValueError(
+                f"cannot load the checkpoint: it has state under {key!r}, which none of its "
+                "param groups lists, and no state under the keys that they do"
             )
 
 
-def _check_loaded_whole(saved: Mapping[str, Any], live: StateDict, saved_as_int8: bool) -> None:
-    """torch.distributed.checkpoint fills our own tensors in place, and can be told to leave out
-    those that a checkpoint lacks. Between int8 and float state, that is all the moments.
+def check_is_ours(
+    saved: Mapping[str, Any],
+    saved_group: Mapping[str, Any],
+    names: Collection[str],
+    options: Mapping[str, Any],
+    begun: bool,
+) -> None:
+    """Refuses another optimizer's state. `names` are this one's; `begun` is whether any is there.
+
+    A key of the user's may have a familiar name too, so the group must tell the same story.
     """
-    step, layout = saved.get("step"), saved.get(BLOCK_LAYOUT_KEY)
-    if step is not live.get("step") or not isinstance(step, Tensor) or not step._version:
-        return
-    left_out = not layout._version if isinstance(layout, Tensor) else saved_as_int8
-    if left_out:
-        raise ValueError(stored.ONE_SIDE_IS_INT8)
+    signs = [key for key, option in _TELLTALES.items() if option in saved_group.keys() - options]
+    numbers = (name for name, value in options.items() if type(value) in (float, tuple))
+    if not begun and any(name not in saved_group for name in numbers):
+        signs += [key for key, value in saved.items() if isinstance(value, Tensor)]
+    for key in signs:
+        if key != "step" and (key not in names or not begun) and stored.holds(saved, key):
+            raise ValueError(f"its state has {key!r}, so it is another optimizer's")
 
 
-def _check_is_ours(saved: Mapping[str, Any], storage: Storage, strange_options: bool) -> None:
-    """A user's own key may have a familiar name too, as Lookahead's "momentum_buffer" has."""
-    complete = all(stored.holds(saved, name) for name in storage.trace.states)
-    for name in _KNOWN_STATES if strange_options or not complete else ():
-        if name not in storage.rule.states and stored.holds(saved, name):
-            raise ValueError(f"its state has {name!r}, so it is another optimizer's")
+def copy_of_users_own(value: Any, device: torch.device | None) -> Any:
+    """Tensors keep their dtype. As in torch, they follow the weight to its device."""
+    if isinstance(value, Tensor):
+        return value.detach().to(device or value.device, copy=True)
+    if type(value) is dict:
+        return {key: copy_of_users_own(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(copy_of_users_own(item, device) for item in value)
+    return value
 
 
 def _load_state(
-    param: Tensor,
-    saved: Mapping[str, Any],
-    storage: Storage,
-    options: Mapping[str, Any],
-    live: StateDict,
+    param: Tensor, saved: StateDict, storage: Storage, options: Mapping[str, Any], live: StateDict
 ) -> StateDict:
     def keeps(key: str, tensor: Tensor) -> bool:
         # Offload is for state that fills the host, where a second copy would not fit.
@@ -157,25 +173,13 @@ def _load_state(
         dense = shard.permute(memory_order(shard)).is_contiguous()
         return shareable and dense and not tensor.requires_grad and not tensor.is_inference()
 
-    state = dict(saved)
-    for name in storage.rule.states:
-        _, codes, _ = stored.keys_of(name)
-        if name in saved and codes in saved and saved[name] is not live.get(name):
-            raise ValueError(stored.ONE_SIDE_IS_INT8)  # torch.distributed.checkpoint merged them.
-        if name in saved and codes in saved and saved[codes] is not live.get(codes):
-            raise ValueError(stored.ONE_SIDE_IS_INT8)
-        if getattr(saved.get(name), "is_sparse", False):  # torch's SGD, with sparse gradients.
-            state[name] = saved[name].to_dense()
-    if saved.get("step") is None and not any(
-        stored.holds(saved, name) for name in storage.rule.states
-    ):
-        return copy.deepcopy(state)
-    state = conformed(param, state, storage, options, keeps)
-    ours = {*storage.keys, *(key for name in storage.rule.states for key in stored.keys_of(name))}
-    return {
-        key: value if key in ours or value is not saved.get(key) else copy.deepcopy(value)
-        for key, value in state.items()
-    }
+    rule, device = storage.rule, None if options["offload"] else param.device
+    if saved.get("step") is None and not holds_any(saved, rule.states):
+        return dict(copy_of_users_own(saved, device))
+    sparse = [name for name in rule.states if getattr(saved.get(name), "is_sparse", False)]
+    dense = {name: saved[name].to_dense() for name in sparse}  # torch's SGD keeps some so.
+    state = conformed(param, saved | dense, storage, options, keeps)
+    return state | dict(copy_of_users_own(stored.users_own(saved, rule), device))
 
 
 def load_states(
@@ -187,20 +191,19 @@ def load_states(
 ) -> tuple[dict[Any, Any], dict[Tensor, int]]:
     """All of the optimizer's new state, and its ordinals. A refusal leaves everything as it was."""
     claimed, unclaimed = claim_states(groups, checkpoint)
+    if not claimed:
+        refuse_strays(unclaimed, rule.states)
     loaded: dict[Any, Any] = {}
     ordinals = {}
     for group, param, saved, name in claimed:
+        saved_group, own = checkpoint["param_groups"][group], live.get(param, {})
         with Naming(f"cannot load the checkpoint: {name}"):
-            saved_group, own = checkpoint["param_groups"][group], live.get(param, {})
             storage = storage_for(param, rule, options[group], rule.outside())
-            _check_is_ours(
-                saved, storage, bool(saved_group.keys() & _KNOWN_OPTIONS - options[group].keys())
-            )
-            if any(
-                stored.holds(saved, moment) and rule.states[moment].narrow
-                for moment, _ in storage.moments
-            ):
-                _check_loaded_whole(saved, own, saved_group.get("state_dtype") == "torch.int8")
+            of_rule = {option: options[group][option] for option in rule.parameters}
+            begun = holds_any(saved, storage.trace.states)
+            check_is_ours(saved, saved_group, rule.states, of_rule, begun)
+            as_int8 = saved_group.get("state_dtype") == "torch.int8"
+            saved = partial_loads.loaded_part(saved, own, storage, as_int8)
             loaded[param] = _load_state(param, saved, storage, options[group], own)
             if ORDINAL_KEY in saved and (storage.takes_noise or not storage.moments):
                 ordinals[param] = stored.read_ordinal(saved)

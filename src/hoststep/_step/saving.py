@@ -1,6 +1,6 @@
 """Turns torch's `state_dict()` of live state into a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -8,65 +8,78 @@ from torch import Tensor
 
 from hoststep._kernels import Rule
 from hoststep._placement.checks import Naming
-from hoststep._step import sharding, stored
+from hoststep._step import conversion, partial_loads, sharding, stored
 from hoststep._step.loading import STORAGE_OPTIONS, Groups, parameters
-from hoststep._step.options import plain
+from hoststep._step.options import SHARED, plain
 from hoststep._step.storage import BLOCK_LAYOUT_KEY, ORDINAL_KEY, RESIDUAL_KEY
 
+_State = Mapping[str, Any]
 
-def plain_groups(groups: Groups) -> list[dict[str, Any]]:
+
+def plain_groups(groups: Groups, options: Container[str]) -> list[dict[str, Any]]:
     """So that `torch.load(weights_only=True)` reads them, and torch.distributed can gather them."""
 
     def as_saved(name: str, value: Any) -> Any:
         if name == "state_dtype" and value is not None:
             return "torch." + str(value).removeprefix("torch.")
-        return value if name == "params" else plain(value)
+        # Other keys are the user's, but a scheduler fills some with copies of NumPy's numbers.
+        is_number = getattr(value, "shape", None) == ()
+        return plain(value) if name in options or is_number else value
 
     return [{name: as_saved(name, value) for name, value in group.items()} for group in groups]
 
 
-def make_checkpoint(
-    groups: Groups, checkpoint: dict[str, Any], ordinals: Mapping[Tensor, int]
+def _converted(
+    groups: Groups,
+    checkpoint: dict[str, Any],
+    rule: Rule,
+    convert: Callable[[Tensor, _State], _State],
 ) -> dict[str, Any]:
-    state = dict(checkpoint["state"])
-    for _, param, key, _ in parameters(groups, checkpoint["param_groups"]):
-        saved: Any = state.get(key)
-        if not isinstance(saved, dict) or "step" not in saved:
-            continue
-        if param in ordinals:
-            saved = {ORDINAL_KEY: ordinals[param]} | saved
-        if sharding.is_sharded(saved.get(RESIDUAL_KEY)):  # torch.distributed cannot gather int16.
-            saved = saved | {RESIDUAL_KEY: state[key][RESIDUAL_KEY].int()}
-        state[key] = saved
-    return checkpoint | {"state": state, "param_groups": plain_groups(checkpoint["param_groups"])}
+    states = dict(checkpoint["state"])
+    for _, param, key, name in parameters(groups, checkpoint["param_groups"]):
+        if isinstance(live := checkpoint["state"].get(key), dict):
+            with Naming(name):
+                states[key] = convert(param, stored.in_force(param, live, rule))
+    saved_groups = plain_groups(checkpoint["param_groups"], {*rule.parameters, *SHARED})
+    return checkpoint | {"state": states, "param_groups": saved_groups}
 
 
-def _decoded(param: Tensor, saved: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
-    moments = [
-        n for n, state in rule.states.items() if state.per == "element" and stored.holds(saved, n)
-    ]
-    dropped = {RESIDUAL_KEY, ORDINAL_KEY, BLOCK_LAYOUT_KEY}.union(*map(stored.keys_of, moments))
-    decoded = {key: value for key, value in saved.items() if key not in dropped}
-    for name in moments:
-        format, found = stored.find_moment(param, saved, name, rule.states[name])
-        narrow = len(found) > 1 or found[0].dtype.to_real().itemsize < torch.float32.itemsize
-        decoded[name] = (
-            stored.decode_moment(param, saved, format, found, found[0].device)
-            if narrow
-            else found[0]
-        )
-    return decoded
+def make_checkpoint(
+    groups: Groups, checkpoint: dict[str, Any], rule: Rule, ordinals: Mapping[Tensor, int]
+) -> dict[str, Any]:
+    def as_saved(param: Tensor, state: _State) -> _State:
+        partial_loads.prepare(state)
+        if "step" in state and param in ordinals:
+            state = {ORDINAL_KEY: ordinals[param], **state}
+        residual: Any = state.get(RESIDUAL_KEY)
+        if sharding.is_sharded(residual) and residual.dtype is torch.int16:
+            stored.check_readable(residual, f"state {RESIDUAL_KEY!r}")
+            state = {**state, RESIDUAL_KEY: residual.int()}  # No backend can gather int16.
+        return state
+
+    return _converted(groups, checkpoint, rule, as_saved)
+
+
+def _decoded(param: Tensor, state: _State, name: str, rule: Rule) -> Tensor:
+    format, found = stored.find_moment(param, state, name, rule.states[name])
+    order = stored.read_block_order(param, state) if len(found) > 1 else None
+    if order is None and found[0].dtype.to_real().itemsize >= torch.float32.itemsize:
+        return found[0]
+    return conversion.decode(param, format, found, found[0].device, order)
 
 
 def make_portable(groups: Groups, checkpoint: dict[str, Any], rule: Rule) -> dict[str, Any]:
     """The checkpoint as torch.optim would have stored it."""
-    state = dict(checkpoint["state"])
-    for _, param, key, name in parameters(groups, checkpoint["param_groups"]):
-        if "step" in checkpoint["state"].get(key, {}):
-            with Naming(name):
-                state[key] = _decoded(param, checkpoint["state"][key], rule)
-    saved_groups = [
-        {name: value for name, value in group.items() if name not in STORAGE_OPTIONS}
-        for group in plain_groups(checkpoint["param_groups"])
-    ]
-    return checkpoint | {"state": state, "param_groups": saved_groups}
+    moments = [name for name, declared in rule.states.items() if declared.per == "element"]
+
+    def as_torchs(param: Tensor, state: _State) -> _State:
+        held = [name for name in moments if stored.holds(state, name)]
+        dropped = {RESIDUAL_KEY, ORDINAL_KEY, BLOCK_LAYOUT_KEY}.union(*map(stored.keys_of, held))
+        rest = {key: value for key, value in state.items() if key not in dropped}
+        return rest | {name: _decoded(param, state, name, rule) for name in held}
+
+    portable = _converted(groups, checkpoint, rule, as_torchs)
+    for group in portable["param_groups"]:
+        for name in STORAGE_OPTIONS:
+            group.pop(name, None)
+    return portable

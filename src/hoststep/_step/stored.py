@@ -2,29 +2,75 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hoststep._backends.memory import check_backed
 from hoststep._formats import Format, Nearest, ScaledBytes, moment_format, weight_format
 from hoststep._ir import Buffer
-from hoststep._kernels import State
+from hoststep._kernels import AVERAGE, Rule, State
 from hoststep._placement.checks import check_addressable
 from hoststep._step import conversion, sharding
 from hoststep._step.options import number
-from hoststep._step.storage import BLOCK_LAYOUT_KEY, ORDINAL_KEY, WEIGHT_DTYPES, expected_form
-
-ONE_SIDE_IS_INT8 = (
-    "its moments were not loaded, as only one of the checkpoint and the optimizer has int8 "
-    "state; load it with the state_dtype that saved it, then convert with load_state_dict"
+from hoststep._step.storage import (
+    BLOCK_LAYOUT_KEY,
+    ORDINAL_KEY,
+    RESIDUAL_KEY,
+    WEIGHT_DTYPES,
+    StateDict,
+    block_layout,
+    expected_form,
 )
 
+_formed_for = WeakIdKeyDictionary()
+"""For each live block layout, the shape of the weight whose blocks it describes."""
 
-def keys_of(name: str) -> tuple[str, ...]:
-    """A moment's, in every format."""
-    return name, *(buffer.name for buffer in ScaledBytes(signed=True).buffers(name))
+
+class Keys(NamedTuple):
+    """A moment's: either the first, or the other two."""
+
+    values: str
+    codes: str
+    scales: str
+
+
+@cache
+def keys_of(name: str) -> Keys:
+    return Keys(name, *(buffer.name for buffer in ScaledBytes(signed=True).buffers(name)))
+
+
+@cache
+def _our_keys(rule: Rule) -> frozenset[str]:
+    beside = "step", RESIDUAL_KEY, ORDINAL_KEY, BLOCK_LAYOUT_KEY, AVERAGE
+    return frozenset(beside).union(*map(keys_of, rule.states))
+
+
+def users_own(state: Mapping[str, Any], rule: Rule) -> StateDict:
+    return {key: value for key, value in state.items() if key not in _our_keys(rule)}
+
+
+def in_force(param: Tensor, state: Mapping[str, Any], rule: Rule) -> Mapping[str, Any]:
+    """Live state, without what a user's change has made void. They need not know of all of it."""
+    void = {
+        key  # The weight has grown, or been pruned.
+        for key in (RESIDUAL_KEY, AVERAGE)
+        if isinstance(state.get(key), Tensor) and state[key].shape != param.shape
+    }
+    if BLOCK_LAYOUT_KEY in state:
+        coded = [keys for keys in map(keys_of, rule.states) if keys.codes in state]
+        replaced = [keys for keys in coded if state.get(keys.values) is not None]
+        void.update(*((keys.codes, keys.scales) for keys in replaced))
+        if coded == replaced:
+            void.add(BLOCK_LAYOUT_KEY)
+    return {key: value for key, value in state.items() if key not in void} if void else state
+
+
+def missing(state: Mapping[str, Any], key: str) -> ValueError:
+    return ValueError(f"its state has no {key!r}, only {sorted(map(str, state))}")
 
 
 def holds(state: Mapping[str, Any], name: str) -> bool:
@@ -60,12 +106,33 @@ def read_ordinal(state: Mapping[str, Any]) -> int:
     return ordinal
 
 
+def new_layout(param: Tensor) -> Tensor:
+    layout = torch.tensor(block_layout(param), dtype=torch.int64, device="cpu")
+    _formed_for[layout] = param.shape
+    return layout
+
+
+def is_layout_of(param: Tensor, layout: Tensor) -> bool:
+    """Whether it is what `new_layout` would give. If so, it counts as such from now on."""
+    plain = type(layout) is Tensor and layout.layout is torch.strided and layout.is_cpu
+    if not (plain and layout.dtype is torch.int64 and layout.is_contiguous()):
+        return False
+    check_readable(layout, f"state {BLOCK_LAYOUT_KEY!r}")
+    alike = layout.tolist() == block_layout(param)
+    return alike and _formed_for.setdefault(layout, param.shape) == param.shape
+
+
 def read_block_order(param: Tensor, state: Mapping[str, Any]) -> list[int]:
     """The memory order in which the state's blocks were formed."""
     layout = state.get(BLOCK_LAYOUT_KEY)
     if not isinstance(layout, Tensor) or layout.shape != (2, param.dim()):
         raise ValueError(f"int8 state needs {BLOCK_LAYOUT_KEY!r}, of shape {(2, param.dim())}")
     check_readable(layout, f"state {BLOCK_LAYOUT_KEY!r}")
+    if (shape := _formed_for.get(layout, param.shape)) != param.shape:
+        raise ValueError(
+            f"its int8 state has the scales of shape {tuple(shape)}, and codes mean nothing under "
+            "other scales; grow or prune the moments of state_dict(portable=True) instead"
+        )
     order, shards = layout.tolist()
     if shards != sharding.division(param):
         raise ValueError(
@@ -77,10 +144,15 @@ def read_block_order(param: Tensor, state: Mapping[str, Any]) -> list[int]:
     return [int(dim) for dim in order]
 
 
+def line_shape(param: Tensor, declared: State) -> tuple[int, ...]:
+    dims = declared.dims(param.dim())
+    return tuple(size if dim in dims else 1 for dim, size in enumerate(param.shape))
+
+
 def find_shaped(state: Mapping[str, Any], key: str, shape: tuple[int, ...]) -> Tensor:
     tensor = state.get(key)
     if tensor is None:
-        raise ValueError(f"its state has no {key!r}, only {sorted(map(str, state))}")
+        raise missing(state, key)
     if not isinstance(tensor, Tensor) or tensor.layout is not torch.strided:
         raise TypeError(f"state {key!r} must be a dense tensor")
     if tensor.shape != shape:
@@ -108,48 +180,34 @@ def _was_cast(state: Mapping[str, Any]) -> bool:
     return isinstance(layout, Tensor) and layout.is_floating_point()
 
 
-def _uncast(
-    param: Tensor, state: Mapping[str, Any], buffers: tuple[Buffer, ...]
-) -> Mapping[str, Any]:
-    if not _was_cast(state):
-        return state
+def _uncast(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Tensor:
     if state[BLOCK_LAYOUT_KEY].dtype is torch.float16:
         raise ValueError(
             "its int8 state has been cast to fp16, which cannot hold its scales; "
             "call the hoststep optimizer's own load_state_dict"
         )
-    found = {b: find_shaped(state, b.name, expected_form(param, b)[1]) for b in buffers}
-    return {buffer.name: tensor.to(buffer.dtype) for buffer, tensor in found.items()}
+    return find_shaped(state, buffer.name, expected_form(param, buffer)[1]).to(buffer.dtype)
 
 
 def find_moment(
     param: Tensor, state: Mapping[str, Any], name: str, declared: State
 ) -> tuple[Format, list[Tensor]]:
     """The format that a moment is in, and its checked tensors. Plain values come before codes."""
-    _, codes, _ = keys_of(name)
+    codes = keys_of(name).codes
     format: Format
-    if name in state or codes not in state:
-        dtype = getattr(state.get(name), "dtype", torch.float32)
+    if state.get(name) is not None or codes not in state:
+        found = state.get(name)
+        dtype = found.dtype if isinstance(found, Tensor) else torch.float32
         if dtype not in WEIGHT_DTYPES:
             raise TypeError(f"state {name!r} has dtype {dtype}, but must be floating-point")
         format = Nearest(dtype.to_real())
     else:
-        dtype = getattr(state[codes], "dtype", torch.int8)
-        fine = dtype is torch.float16 or (dtype.is_floating_point and _was_cast(state))
+        # fp16 holds the codes of either format, so those that were cast are read as fine ones.
+        fine = _was_cast(state) or getattr(state[codes], "dtype", None) is torch.float16
         format = moment_format(torch.int8, not declared.nonnegative, fine=fine)
-        state = _uncast(param, state, format.buffers(name))
+        if _was_cast(state):
+            state = {buffer.name: _uncast(param, state, buffer) for buffer in format.buffers(name)}
     return format, [find_tensor(param, state, buffer) for buffer in format.buffers(name)]
-
-
-def decode_moment(
-    param: Tensor,
-    state: Mapping[str, Any],
-    format: Format,
-    stored: list[Tensor],
-    device: torch.device,
-) -> Tensor:
-    order = read_block_order(param, state) if len(stored) > 1 else None
-    return conversion.decode(param, format, stored, device, order)
 
 
 def find_residual(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Tensor | None:
@@ -157,7 +215,7 @@ def find_residual(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Te
     residual = state.get(buffer.name)
     if residual is None or (isinstance(residual, Tensor) and residual.is_floating_point()):
         return None
-    if getattr(residual, "dtype", None) is torch.int32:
+    if getattr(residual, "dtype", None) is torch.int32:  # As a DTensor's is saved.
         residual = find_shaped(state, buffer.name, tuple(param.shape)).short()
     return find_tensor(param, {buffer.name: residual}, buffer)
 

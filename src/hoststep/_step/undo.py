@@ -1,19 +1,27 @@
 """What `rollback()` needs. The update kernel itself writes the old values to the backups."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from hoststep._backends.memory import check_backed
 from hoststep._placement.checks import Naming, check_addressable, check_writable
 from hoststep._step import sharding
 from hoststep._step.parameter import ParameterSlot
 from hoststep._step.sparse import Selection
-from hoststep._step.storage import StateDict, States, Storage, raw, raw_buffer
+from hoststep._step.storage import StateDict, States, Storage, expected_form, raw, raw_buffer
+from hoststep._step.stored import line_shape
 
 ABSENT = object()
+
+
+def _writing(tensor: Tensor) -> AbstractContextManager[object]:
+    """A tensor that was made in inference mode can be written only there."""
+    return torch.inference_mode() if tensor.is_inference() else nullcontext()
 
 
 def trade(slot: ParameterSlot, state: StateDict) -> None:
@@ -34,7 +42,7 @@ class Entry:
     name: str
     param: Tensor
     storage: Storage
-    shape: torch.Size
+    form: tuple[torch.dtype, torch.Size]
     selection: Selection | None
     cells: dict[str, float]
     lines: dict[str, Tensor]
@@ -47,16 +55,9 @@ class Entry:
         storage, take = slot.storage, selection.take if selection else Tensor.clone
         cells = {key: state[key].item() for key in storage.cells}
         lines = {key: take(state[key].detach()) for key in storage.lines}
+        form = slot.weight.dtype, slot.weight.shape
         return Entry(
-            slot.name,
-            slot.weight,
-            storage,
-            slot.weight.shape,
-            selection,
-            cells,
-            lines,
-            {},
-            slot.backups,
+            slot.name, slot.weight, storage, form, selection, cells, lines, {}, slot.backups
         )
 
     def _targets(self, state: StateDict) -> list[tuple[Tensor, Tensor, bool]]:
@@ -68,19 +69,15 @@ class Entry:
         return [*zip(tensors, self.backups, per_block, strict=True), *lines]
 
     def _is_intact(self, state: StateDict) -> bool:
-        tensors = [state.get(key) for key in self.storage.keys]
-        if self.param.shape != self.shape or not all(
-            isinstance(t, Tensor) and t.layout is torch.strided for t in tensors
-        ):
+        param, storage = self.param, self.storage
+        tensors = [state.get(key) for key in storage.keys]
+        if not all(isinstance(t, Tensor) and t.layout is torch.strided for t in tensors):
             return False
-        elements = raw(self.param).numel()
-        lengths = [elements, *(buffer.length(elements) for buffer in self.storage.buffers)]
-        targets = self._targets(state)
-        return all(
-            now.dtype is old.dtype and (self.selection is not None or now.shape == old.shape)
-            for now, old, _ in targets
-        ) and all(
-            now.numel() == length for (now, _, _), length in zip(targets, lengths, strict=False)
+        forms = {buffer.name: expected_form(param, buffer) for buffer in storage.buffers}
+        for name in storage.lines:
+            forms[name] = storage.precise, line_shape(param, storage.rule.states[name])
+        return (param.dtype, param.shape) == self.form and all(
+            (state[key].dtype, state[key].shape) == form for key, form in forms.items()
         )
 
     def check(self, state: StateDict) -> None:
@@ -89,23 +86,25 @@ class Entry:
                 f"{self.name}: its shape, dtype or state has been changed since the step, "
                 "so the step cannot be rolled back"
             )
+        written = {"weight": self.param} | {key: state[key] for key in self.storage.keys}
         with Naming(f"cannot roll back {self.name}"):
-            for key, tensor in [
-                ("weight", self.param),
-                *((key, state[key]) for key in self.storage.keys),
-            ]:
+            for key, tensor in written.items():
                 check_addressable(sharding.local(tensor), key)
                 check_writable(sharding.local(tensor), key)
+            for backup in self.backups:  # It may have the storage that a moment had.
+                check_backed(backup, "a backup")
 
     def restore(self, states: States) -> None:
         state = states[self.param]
         for tensor, old, per_block in self._targets(state):
-            if self.selection is None:
-                tensor.detach().copy_(old)
-            else:
-                self.selection.put(tensor, old, per_block)
+            with _writing(tensor):
+                if self.selection is None:
+                    tensor.detach().copy_(old)
+                else:
+                    self.selection.put(tensor, old, per_block)
         for key, number in self.cells.items():
-            state[key].data.fill_(number)  # As a step does, it leaves the version.
+            with _writing(state[key]):
+                state[key].data.fill_(number)  # As a step does, it leaves the version.
         for key, old in self.replaced.items():
             if old is ABSENT:
                 state.pop(key, None)

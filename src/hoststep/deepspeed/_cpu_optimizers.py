@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hoststep._placement.checks import Naming, check_writable
-from hoststep._step import sparse
+from hoststep._placement.checks import Naming, check_addressable, check_writable
+from hoststep._step import loading, sparse
 from hoststep._step.interrupts import Uninterrupted
 from hoststep.deepspeed import cpu_adam
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step, evaluate
@@ -18,6 +18,9 @@ from hoststep.deepspeed._rules import Variant, adagrad, adam, lion
 from hoststep.deepspeed._settings import finite, of_group
 from hoststep.deepspeed._updates import HOST, Contract, conformed, update_one
 
+_SUBGROUPS = "hoststep_subgroups"
+_Gathered = tuple[sparse.Selection, tuple[Tensor, Tensor], list[Tensor]]
+"""The entries that a sparse gradient names; the weight and its sum; and those entries of each."""
 _CopyPlan = tuple[
     int, Callable[[Tensor, int, int], Tensor], Callable[[Tensor, int, int, Tensor], Any]
 ]
@@ -90,12 +93,12 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
         writes the new weights there, and `after_piece(weight, start, count, that_tensor)` follows.
         """
         loss = evaluate(closure)
-        if bf16_copy is None:
-            self._step_all(float(grad_scale))
-        else:
-            with self._lock:
+        with self._lock:
+            if bf16_copy is None:
+                self._step_all(float(grad_scale))
+            else:
                 self._step_in_pieces(finite("the gradient's scale", grad_scale), *bf16_copy)
-        self._unclaimed = {}
+            self._unclaimed = {}
         return loss
 
     @torch.no_grad()
@@ -157,10 +160,10 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
             )
         if not found:
             return None
-        # A checkpoint files subgroups and weights alike under integers, and torch loads them all
-        # as weights. The first use after loading tells which they were.
+        # DeepSpeed's checkpoints file subgroups and weights alike under integers. Where either
+        # would fit, the first use after loading tells which it was.
         owner = self._unclaimed.pop(subgroup_id, None)
-        if owner is not None and self.state.get(owner):
+        if owner is not None and self.state.get(owner) and subgroup_id not in self.state:
             self.state[subgroup_id] = self.state.pop(owner)  # type: ignore[index]
         return found[0]
 
@@ -192,32 +195,54 @@ class DeepSpeedCPUAdam(_CpuOptimizer):
                     f"rolling back subgroup {sub_group_id} needs its step's gradient"
                 )
             index, weight, grad = found
-            group, tensors = (
-                step.weights[index][0],
-                (weight, grad, state["exp_avg"], state["exp_avg_sq"]),
-            )
+            group = self._settings(step.weights[index][0])
+            tensors = weight, grad, *map(state.get, self._moments)
             modes = bool(self.adam_w_mode), bool(group.get("bias_correction"))
+            numbers = int(state["step"]) - 1, 1.0, *of_group(group)
             with Uninterrupted():
-                roll_back(
-                    "rollback_subgroup", *modes, tensors, (state["step"] - 1, 1.0, *of_group(group))
-                )
+                roll_back("rollback_subgroup", *modes, tensors, numbers)
                 state["step"] -= 1
         return loss
 
-    def state_dict(self) -> dict[str, Any]:
-        weights = chain.from_iterable(group["params"] for group in self.param_groups)
+    def _saved_beside(self) -> dict[str, Any]:
         states: dict[Any, Any] = self.state
+        subgroups = [key for key in states if isinstance(key, int) and states[key]]
+        weights = chain.from_iterable(group["params"] for group in self.param_groups)
         for index, weight in enumerate(weights):
             if states.get(index) and states.get(weight):
                 raise RuntimeError(
                     f"subgroup {index} and parameter {index} both have state, and a checkpoint has "
                     "one place for the two; use either step() or step_subgroup()"
                 )
-        return super().state_dict()
+        return {_SUBGROUPS: subgroups} if subgroups else {}
 
-    def _may_be_subgroups(self, weight: Tensor, saved: Mapping[str, Any]) -> bool:
-        """An engine's subgroups are flat, and take turns in the place of one flat weight."""
-        return weight.dim() == 1 and getattr(saved.get("exp_avg"), "ndim", 0) == 1
+    def _split_off_subgroups(
+        self, checkpoint: dict[str, Any]
+    ) -> tuple[dict[Any, Any], Mapping[Any, Any]]:
+        """Our checkpoints list them. In DeepSpeed's, state under a key that is no weight's is one.
+
+        Only beside such state can a flat moment of the wrong length be another. An engine's
+        subgroups are flat, and take turns in the place of one weight.
+        """
+        listed = loading.parameters(self.param_groups, checkpoint["param_groups"])
+        weights = {loading.as_index(key): weight for _, weight, key, _ in listed}
+        found = {
+            key: saved
+            for key, saved in checkpoint["state"].items()
+            if isinstance(loading.as_index(key), int) and loading.holds_any(saved, self._moments)
+        }
+        indices = {loading.as_index(key) for key in found}
+        certain = {*checkpoint.get(_SUBGROUPS, ()), *(indices - weights.keys())}
+
+        def is_subgroups(index: int, saved: Mapping[str, Any]) -> bool:
+            shape = getattr(saved.get("exp_avg"), "shape", ())
+            return index in certain or (
+                bool(certain) and len(shape) == 1 and shape != weights[index].shape
+            )
+
+        keys = {key for key, saved in found.items() if is_subgroups(loading.as_index(key), saved)}
+        rest = {key: saved for key, saved in checkpoint["state"].items() if key not in keys}
+        return {loading.as_index(key): found[key] for key in found if key in keys}, rest
 
     def _after_load(self) -> None:
         weights = chain.from_iterable(group["params"] for group in self.param_groups)
@@ -275,30 +300,35 @@ class DeepSpeedCPUAdagrad(_CpuOptimizer):
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         loss = evaluate(closure)
-        gathered: list[tuple[sparse.Selection, Tensor, Tensor]] = []
+        gathered: dict[int, _Gathered] = {}
 
         def scatter() -> None:
-            for selection, whole, part in gathered:
-                selection.put(whole, part)
+            for selection, wholes, parts in gathered.values():
+                for whole, part in zip(wholes, parts, strict=True):
+                    selection.put(whole, part)
 
         with self._lock:
             step = Step(self)
             for index, weight, grad in step.with_gradients():
                 (total,) = step.advance(index)
                 if grad.is_sparse:
+                    total = step.adopt(index, step.conform(index)).get("exp_avg_sq", total)
                     with Naming(step.name_of(index)):
-                        if not grad.shape == total.shape == weight.shape:
-                            raise ValueError(
-                                "a sparse gradient and its state must have the weight's shape"
-                            )
-                        check_writable(weight)
-                        check_writable(total, "exp_avg_sq")
-                        rows, grad = sparse.named_entries(grad)
-                    selection = sparse.Selection(rows)
-                    gathered += [
-                        (selection, whole, selection.take(whole)) for whole in (weight, total)
-                    ]
-                    weight, total = gathered[-2][2], gathered[-1][2]
+                        rows, grad = _named_entries(weight, grad, total)
+                    if id(weight) not in gathered:  # Listed twice, it steps twice on one copy.
+                        selection, wholes = sparse.Selection(rows), (weight, total)
+                        gathered[id(weight)] = selection, wholes, list(map(selection.take, wholes))
+                    weight, total = gathered[id(weight)][2]
                 step.given[index] = weight, grad, total
             step.run(step.prepare(), scatter)
         return loss
+
+
+def _named_entries(weight: Tensor, grad: Tensor, total: Any) -> tuple[Any, Tensor]:
+    """torch will gather and scatter these, and does not look whether their memory is there."""
+    for role, tensor in (("weight", weight), ("exp_avg_sq", total)):
+        check_addressable(tensor, role)
+        check_writable(tensor, role)
+    if grad.shape != weight.shape:
+        raise ValueError("a sparse gradient must have the weight's shape")
+    return sparse.named_entries(grad)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hoststep._backends import Work
-from hoststep._step import norm, sharding
+from hoststep._step import loading, norm, sharding
 from hoststep._step.engines import refuse_layer_norms
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step, evaluate
 from hoststep.deepspeed._rules import Variant, lamb
@@ -95,6 +95,13 @@ class FusedLamb(DropInOptimizer):
     def _variant(self, group: Group) -> Variant:
         return lamb(bool(group.get("bias_correction")), self.eps_mode == 0)
 
+    def _convert(self, checkpoint: dict[str, Any]) -> tuple[dict[Any, Any], list[Group]]:
+        states, groups = super()._convert(checkpoint)
+        pairs = zip(self.param_groups, groups, strict=True)
+        if any(old.get("max_grad_norm") and not new["max_grad_norm"] for old, new in pairs):
+            loading.warn_of_lost_guard("max_grad_norm")
+        return states, groups
+
     def step(
         self,
         closure: Closure | None = None,
@@ -140,8 +147,10 @@ class FusedLamb(DropInOptimizer):
         whole_norm = cache(
             lambda: norm.measure([slot.norm_row for slot in slots if slot.norm_row]).value
         )
-        for index in active:
-            divisor, limit = scale, step.weights[index][0]["max_grad_norm"]
+        settings = {id(group): self._settings(group) for group in self.param_groups}
+        groups = [settings[id(step.weights[index][0])] for index in active]
+        for index, group in zip(active, groups, strict=True):
+            divisor, limit = scale, group["max_grad_norm"]
             if limit > 0:
                 found = whole_norm() if norms[index] is None else float(norms[index])
                 divisor *= max(1.0, (found / scale + 1e-6) / limit)
@@ -149,7 +158,6 @@ class FusedLamb(DropInOptimizer):
             step.numbers[index] = count, finite("the gradient's scale", 1 / divisor), *rest
 
         def note_coefficients() -> None:
-            groups = (step.weights[index][0] for index in active)
             self._coefficients = [
                 _coefficient(g, *slot.row.sums) for g, slot in zip(groups, slots, strict=True)
             ]

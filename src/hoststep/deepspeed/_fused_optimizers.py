@@ -42,15 +42,17 @@ class _FusedOptimizer(DropInOptimizer):
         self._step_all()
         return loss
 
-    def _after_load(self) -> None:
-        # DeepSpeed counts only on a group's last tensor. The others stay where they started.
-        for group in self.param_groups:
-            start = int(group.get("step", 0))
-            states = list(filter(None, map(self.state.get, group["params"])))
-            count = max([start, *(state["step"] for state in states)])
-            for state in states:
+    def _convert(self, checkpoint: dict[str, Any]) -> tuple[dict[Any, Any], list[Group]]:
+        """DeepSpeed counts only on a group's last tensor. The others stay where they started."""
+        states, groups = super()._convert(checkpoint)
+        for group, saved in zip(self.param_groups, groups, strict=True):
+            start = int(saved.get("step", 0))
+            counted = [states[w] for w in group["params"] if "step" in states.get(w, ())]
+            count = max([start, *(state["step"] for state in counted)])
+            for state in counted:
                 if state["step"] <= start:
                     state["step"] = count
+        return states, groups
 
 
 class FusedAdam(_FusedOptimizer):
