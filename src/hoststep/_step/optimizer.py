@@ -323,21 +323,25 @@ class HostOptimizer(Optimizer):
             check_writable(sharding.local(param))
             return param.detach(), average, param.detach().to(average.device, copy=True)
 
-        with self._lock:
+        def restore() -> None:
+            with Uninterrupted():
+                for weight, _, own in swaps if self._holds_average else ():
+                    check_writable(sharding.local(weight))
+                    weight.copy_(own)
+                self._holds_average = False
+
+        with self._lock, contextlib.ExitStack() as leaving:
             self._require_average()
             self._refuse_under_average("ema_applied()")
             swaps = list(filter(None, self._each(prepare)))
+            leaving.callback(restore)  # In case a signal stops the other before it holds them back.
             try:
                 self._holds_average = True
                 for weight, average, _ in swaps:
                     weight.copy_(average.to(weight.dtype))
                 yield
             finally:
-                with Uninterrupted():
-                    for weight, _, own in swaps:
-                        check_writable(sharding.local(weight))
-                        weight.copy_(own)
-                    self._holds_average = False
+                restore()
 
     def share_memory(self) -> None:
         """Creates the state now, in shared memory, for training from several processes."""
