@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy
 import pytest
 import torch
 from hypothesis import settings
@@ -21,6 +22,7 @@ from tests.optim.catalogue import (
     BF16,
     F16,
     F32,
+    F64,
     INT8,
     assert_near,
     every_kind,
@@ -36,6 +38,8 @@ from tests.optim.formulas import Model, real64
 SHAPES = st.lists(st.sampled_from([(3, 5), (), (0,), (130,), (9, 31)]), min_size=1, max_size=2)
 INDEX = st.integers(0, 20)
 LIMIT = 12.0
+NOTE = "summary"
+"""A state key of the user's own."""
 
 
 class Life(RuleBasedStateMachine):
@@ -46,12 +50,16 @@ class Life(RuleBasedStateMachine):
         torch.manual_seed(0)
         self.kind, self.dtypes = kind, dtypes
         self.options = {"undo": True, "skip_nonfinite": True, "max_grad_norm": LIMIT} | options
-        self.narrow = "state_dtype" in options
+        self.options.setdefault("state_dtype", F32)
         self.models, self.past, self.saved = [], None, None
 
     @property
     def params(self):
         return parameters(self.optimizer)
+
+    @property
+    def narrow(self):
+        return self.options["state_dtype"] is not F32
 
     def pick(self, index):
         index %= len(self.models)
@@ -70,7 +78,8 @@ class Life(RuleBasedStateMachine):
     @precondition(lambda self: len(self.models) < 6)
     @rule(shapes=SHAPES, maximize=st.booleans())
     def add_group(self, shapes, maximize):
-        self.optimizer.add_param_group(self.new_group(shapes, lr=0.02, maximize=maximize))
+        group = self.new_group(shapes, lr=0.02, maximize=maximize)
+        self.optimizer.add_param_group(group | {"state_dtype": self.options["state_dtype"]})
         self.saved = None
 
     @rule(
@@ -83,21 +92,37 @@ class Life(RuleBasedStateMachine):
             for index, param in enumerate(self.params):
                 grad = scale * (torch.rand(param.shape) + 0.5)
                 param.grad = None if index in absent else grad.to(param.dtype)
-            self.past = copy.deepcopy(self.models), snapshot(self.optimizer)
-            self.optimizer.step(loss_scale=scale)
-            pairs = zip(self.models, self.params, strict=True)
-            grads = [(model, real64(p.grad) / scale) for model, p in pairs if p.grad is not None]
-            norm = math.sqrt(sum(grad.square().sum() for _, grad in grads))
-            for model, grad in grads:
-                model.step(grad * min(1, LIMIT / (norm + 1e-6)))
-            assert_near(self.optimizer.grad_norm, norm)
-            assert not self.optimizer.step_skipped
-            if self.narrow:
-                self.adopt_rounded_moments()
+            self.step_both(self.models, scale)
 
-    def adopt_rounded_moments(self):
+    def step_both(self, models, scale=1):
+        self.past = copy.deepcopy(self.models), snapshot(self.optimizer)
+        self.optimizer.step(loss_scale=scale)
+        pairs = zip(models, self.params, strict=True)
+        grads = [
+            (model, real64(p.grad.clone()) / scale) for model, p in pairs if p.grad is not None
+        ]
+        norm = math.sqrt(sum(grad.square().sum() for _, grad in grads))
+        for model, grad in grads:
+            model.step(grad * min(1, LIMIT / (norm + 1e-6)))
+        assert_near(self.optimizer.grad_norm, norm)
+        assert not self.optimizer.step_skipped
+        if self.narrow:
+            self.adopt_rounded_moments()
+
+    def step_all(self):
+        self.step(absent=(), scale=1, count=1)
+
+    def load_its_own(self):
+        self.optimizer.load_state_dict(through_a_file(self.optimizer.state_dict()))
+        self.past = None
+        if self.narrow:
+            self.adopt_rounded_moments()
+
+    def adopt_rounded_moments(self, optimizer=None):
         for index, model in enumerate(self.models):
-            for name, moment in moments_of(self.optimizer, index).items():
+            for name, moment in moments_of(optimizer or self.optimizer, index).items():
+                if name == NOTE:
+                    continue
                 exact, model.moments[name] = model.moments[name], real64(moment)
                 if exact.numel():
                     assert (moment - exact).abs().max() <= exact.abs().max() / 32
@@ -124,10 +149,15 @@ class Life(RuleBasedStateMachine):
             model.weight, model.moments, model.count = old.weight, old.moments, old.count
         assert snapshot(self.optimizer)[: len(before)] == before
 
-    @rule(lr=st.sampled_from([0.0, 0.01, 0.05]), decay=st.sampled_from([0.0, 0.001]))
+    @rule(
+        lr=st.sampled_from([0.0, 0.01, 0.05, -0.001, numpy.array(0.02)]),
+        decay=st.sampled_from([0.0, 0.001, -0.0001]),
+    )
     def schedule(self, lr, decay):
-        for options in (*self.optimizer.param_groups, *(model.options for model in self.models)):
-            options.update(lr=lr, weight_decay=decay)
+        for group in self.optimizer.param_groups:
+            group.update(lr=lr, weight_decay=decay)
+        for model in self.models:
+            model.options.update(lr=float(lr), weight_decay=decay)
 
     @rule()
     def save(self):
@@ -136,15 +166,17 @@ class Life(RuleBasedStateMachine):
         self.saved_models = copy.deepcopy(self.models)
 
     @precondition(lambda self: self.saved)
-    @rule(afresh=st.booleans())
-    def load(self, afresh):
+    @rule(afresh=st.booleans(), inferring=st.booleans(), spell=st.sampled_from([int, str]))
+    def load(self, afresh, inferring, spell):
         weights, checkpoint = self.saved
+        states = {spell(key): state for key, state in checkpoint["state"].items()}
         for param, saved in zip(self.params, weights, strict=True):
             param.data = saved.clone()
         if afresh:
             groups = [{"params": group["params"]} for group in self.optimizer.param_groups]
             self.optimizer = self.kind(groups, **self.options)
-        self.optimizer.load_state_dict(checkpoint)
+        with torch.inference_mode(inferring):
+            self.optimizer.load_state_dict(checkpoint | {"state": states})
         self.models, self.past = copy.deepcopy(self.saved_models), None
         if self.narrow:
             self.adopt_rounded_moments()
@@ -160,9 +192,7 @@ class Life(RuleBasedStateMachine):
         param.data = old.t().contiguous().t().clone() if transpose else old.contiguous().clone()
         old.fill_(math.nan)
         if self.narrow:
-            self.optimizer.load_state_dict(self.optimizer.state_dict())  # Forms the blocks anew.
-            self.past = None
-            self.adopt_rounded_moments()
+            self.load_its_own()  # Forms the blocks anew.
 
     @rule(index=INDEX)
     def move_state(self, index):
@@ -171,6 +201,92 @@ class Life(RuleBasedStateMachine):
             if torch.is_tensor(old):
                 state[key] = old.clone()
                 old.fill_(77)
+
+    def step_after_a_change(self):
+        """The step converts state as a load would, so a load shows the model how it is rounded."""
+        if self.narrow:
+            twin = copy.deepcopy(self.optimizer)
+            twin.load_state_dict(self.optimizer.state_dict())
+            self.adopt_rounded_moments(twin)
+        self.step_all()
+        self.load_its_own()
+
+    @rule(index=INDEX, dtype=st.sampled_from([BF16, F64]))
+    def cast_moments(self, index, dtype):
+        param, model = self.pick(index)
+        decoded = moments_of(self.optimizer, index % len(self.models))
+        for name in model.moments:
+            self.optimizer.state[param][name] = cast = decoded[name].to(dtype)
+            model.moments[name] = real64(cast).clone()
+        self.step_after_a_change()
+
+    @rule(name=st.sampled_from(["int8", "torch.int8", F32]))
+    def change_state_dtype(self, name):
+        self.options["state_dtype"] = name
+        for group in self.optimizer.param_groups:
+            group["state_dtype"] = name
+        self.step_after_a_change()
+
+    @rule(index=INDEX, grow=st.booleans())
+    def resize(self, index, grow):
+        """The user knows of the moments, and not of the residual."""
+
+        def change(tensor, value):
+            return torch.cat([tensor, torch.full_like(tensor[:1], value)]) if grow else tensor[1:]
+
+        old, model = self.pick(index)
+        if not (old.dim() and len(old)):
+            return
+        decoded = moments_of(self.optimizer, index % len(self.models))
+        new = weight(change(old.detach(), 1.5), dtype=old.dtype)
+        for group in self.optimizer.param_groups:
+            group["params"] = [new if param is old else param for param in group["params"]]
+        state = self.optimizer.state[new] = self.optimizer.state.pop(old, {})
+        for name, moment in model.moments.items():
+            state[name], model.moments[name] = change(decoded[name], 0), change(moment, 0)
+        model.weight, self.saved = real64(new).clone(), None
+        self.step_after_a_change()
+
+    @rule(index=INDEX)
+    def drop_state(self, index):
+        param, model = self.pick(index)
+        self.optimizer.state.pop(param, None)
+        model.weight, model.moments, model.count = real64(param).clone(), {}, 0
+        self.step_all()
+
+    @rule(index=INDEX)
+    def keep_a_note(self, index):
+        param, _ = self.pick(index)
+        self.optimizer.state[param][NOTE] = torch.tensor([1.001], dtype=F64)
+        self.step_after_a_change()
+        assert self.optimizer.state[param][NOTE].item() == 1.001
+
+    @rule()
+    def load_through_torch(self):
+        """It casts state to the weights' dtype, which loses nothing in fp32."""
+        if all(param.dtype is F32 for param in self.params):
+            saved = through_a_file(self.optimizer.state_dict())
+            torch.optim.Optimizer.load_state_dict(self.optimizer, saved)
+            self.step_after_a_change()
+
+    @rule(index=INDEX)
+    def step_with_no_storage(self, index):
+        param, model = self.pick(index)
+        if model.count:  # A first gradient of zero is ill conditioned.
+            self.optimizer.zero_grad()
+            param.sgn().sum().backward()
+            self.step_both(self.models)
+
+    @precondition(lambda self: not self.narrow)
+    @rule()
+    def step_one_twice(self):
+        params = self.optimizer.param_groups[-1]["params"]
+        params.append(params[-1])
+        for param in self.params:
+            param.grad = torch.ones_like(param)
+        self.step_both([*self.models, self.models[-1]])
+        params.pop()
+        self.past = self.past[0], self.past[1][:-1]
 
     @rule(index=INDEX, fault=st.sampled_from(["gradient", "option", "scale", "checkpoint"]))
     def bad_call(self, index, fault):
@@ -196,7 +312,7 @@ class Life(RuleBasedStateMachine):
             assert self.optimizer.state.get(param, {}).get("step", 0) == model.count
         decoded = self.optimizer.state_dict(portable=True)["state"]
         for index, model in enumerate(self.models):
-            assert decoded.get(index, {}).keys() - {"step"} == model.moments.keys()
+            assert decoded.get(index, {}).keys() - {"step", NOTE} == model.moments.keys()
             for name, moment in model.moments.items():
                 torch.testing.assert_close(real64(decoded[index][name]), moment, rtol=1e-5, atol=0)
 

@@ -324,7 +324,7 @@ def test_a_raising_sigterm_handler_finds_counts_and_tensors_in_agreement(case):
     action(finished)
     allowed = [(everything(each), everything(train(each, [9]))) for each in (untouched, finished)]
     lines = next(2**power for power in itertools.count(4) if not outcome(2**power)[0])
-    for line in range(0, lines, int(os.environ.get("STRIDE", 0)) or lines // _SAMPLED_LINES | 1):
+    for line in range(0, lines, lines // _SAMPLED_LINES | 1):
         stopped, *found = outcome(line)
         assert tuple(found) in allowed, line
         if not stopped:
