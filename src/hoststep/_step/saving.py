@@ -49,8 +49,8 @@ def make_checkpoint(
 ) -> dict[str, Any]:
     def as_saved(param: Tensor, state: _State) -> _State:
         partial_loads.prepare(state)
-        if "step" in state and param in ordinals:
-            state = {ORDINAL_KEY: ordinals[param], **state}
+        if "step" in state and param in ordinals and ORDINAL_KEY not in state:
+            state = {**state, ORDINAL_KEY: ordinals[param]}
         residual: Any = state.get(RESIDUAL_KEY)
         if sharding.is_sharded(residual) and residual.dtype is torch.int16:
             stored.check_readable(residual, f"state {RESIDUAL_KEY!r}")
