@@ -48,6 +48,10 @@ def find_runtime() -> Runtime | None:
             # conda's builds keep the runtime beside Python, where its bare name finds it.
             return kmp_runtime(ctypes.CDLL(str(bundled) if bundled.exists() else bundled.name))
         # Opening libgomp by name would start a second pool when another runtime is preloaded.
-        return gomp_runtime(ctypes.CDLL(None))
+        process = ctypes.CDLL(None)
+        if hasattr(process, "GOMP_parallel"):
+            return gomp_runtime(process)
+        # torch's ARM wheels keep it out of the global scope, among their extension's dependencies.
+        return gomp_runtime(ctypes.CDLL(torch._C.__file__))
     except (OSError, AttributeError):
         return None
