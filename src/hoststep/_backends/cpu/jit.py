@@ -11,8 +11,8 @@ import llvmlite.binding as llvm
 
 from hoststep._backends.cpu.targets import Target
 
-ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512" "no-stack-arg-probe"'
-"""For every function: full-width vectors, and no calls that the JIT would have to resolve."""
+ATTRIBUTES = 'nounwind "no-builtins" "min-legal-vector-width"="512"'
+"""For every function: full-width vectors, and no loop turned into a call to the C library."""
 
 _lock = threading.Lock()
 _engines: list[Any] = []  # An engine owns its machine code.
