@@ -36,7 +36,7 @@ _USED = (
 class UsedGradient(Tensor):
     """What `p.grad` holds until the block ends. Code that found None would silently skip it."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # Which does nothing.
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:

@@ -10,12 +10,12 @@ from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from hoststep._kernels import AVERAGE, Rule, numbers_in
 from hoststep._placement.checks import Naming, check_writable
+from hoststep._placement.uncompiled import uncompiled
 from hoststep._step import loading, saving, sharding, stored
 from hoststep._step.group import parameter_name
 from hoststep._step.in_backward import InBackward
@@ -172,7 +172,7 @@ class HostOptimizer(Optimizer):
         self._take_step(loss_scale)
         return loss
 
-    @_disable_dynamo
+    @uncompiled
     def _take_step(self, loss_scale: float | Tensor) -> None:
         scale = _ONE if loss_scale is _ONE else read_loss_scale(loss_scale)
         # GradScaler sets these two for the length of the call.
@@ -216,7 +216,7 @@ class HostOptimizer(Optimizer):
             for hook in (*hooks[1].values(), *hooks[0].values()):
                 hook(self, (self,), {})
 
-    @_disable_dynamo
+    @uncompiled
     def _begin_in_backward(self, loss_scale: float) -> InBackward | None:
         """None if the gradients wait on the host for a norm, and an ordinary step follows."""
         with self._lock:
@@ -274,7 +274,7 @@ class HostOptimizer(Optimizer):
         """Whether the last step was skipped for a gradient that was not finite."""
         return self._stepper.skipped
 
-    @_disable_dynamo
+    @uncompiled
     def rollback(self) -> None:
         """Puts weights, state and step counts back, bit for bit, as before the last step."""
         with self._lock:

@@ -8,8 +8,8 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch._C import _current_graph_task_id
 
 from hoststep._backends import Work, requested_target
 from hoststep._kernels import Rule
@@ -234,7 +234,7 @@ class Stepper:
     ) -> tuple[float, float] | None:
         """The factors of the gradients, or None if the step is to be skipped."""
         if self.measures:
-            if self.whole["max_grad_norm"] is not None and _current_graph_task_id() != -1:
+            if self.whole["max_grad_norm"] is not None and torch._C._current_graph_task_id() != -1:
                 warnings.warn(_CLIPS_IN_BACKWARD, RuntimeWarning, stacklevel=2)
             slots = [table.slots[index] for index in table.active()]
             rows = [slot.norm_row for slot in slots if slot.norm_row]

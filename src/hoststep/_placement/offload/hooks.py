@@ -6,11 +6,12 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.utils.hooks import RemovableHandle
 
+from hoststep._placement.uncompiled import uncompiled
 
-@_disable_dynamo
+
+@uncompiled
 def _call(method: "weakref.WeakMethod[Callable[[Tensor], None]]", param: Tensor) -> None:
     if bound := method():
         bound(param)

@@ -4,25 +4,29 @@ None there would make `clip_grad_norm_` and DDP silently do nothing. This tensor
 operation. The usual ones are quick, and any other brings the values to the device for its length.
 """
 
+from __future__ import annotations
+
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hoststep._placement.offload.host_gradient import HostGradient
 
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
+
 aten = torch.ops.aten
-_UNSCALE = aten._amp_foreach_non_finite_check_and_unscale_
-_SCALINGS = {aten.mul_, aten._foreach_mul_, aten.div_, aten._foreach_div_}
+# By name, since some are private to torch and may go.
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+_SCALINGS = {"mul_", "_foreach_mul_", "div_", "_foreach_div_"}
 _ON_THE_HOST = {
     *_SCALINGS,
-    *(aten.zero_, aten._foreach_zero_, aten.fill_, aten.neg_, aten.nan_to_num_, aten.clamp_),
-    *(aten._foreach_clamp_min_, aten._foreach_clamp_max_, _UNSCALE),
+    *("zero_", "_foreach_zero_", "fill_", "neg_", "nan_to_num_", "clamp_"),
+    *("_foreach_clamp_min_", "_foreach_clamp_max_", _UNSCALE),
 }
 _ADVICE = "a gradient that release_grads=True has moved to the host; work on its clone()"
 
@@ -31,11 +35,11 @@ class ReleasedGradient(Tensor):
     """A view of a `HostGradient`, which claims to be on the weight's device."""
 
     _source: HostGradient | None
-    _weight: "weakref.ref[Tensor]"
+    _weight: weakref.ref[Tensor]
 
     @staticmethod
     @torch.inference_mode(False)
-    def of(source: HostGradient, weight: Tensor) -> "ReleasedGradient":
+    def of(source: HostGradient, weight: Tensor) -> ReleasedGradient:
         form = source.form
         return _wrap(source, weakref.ref(weight), form.shape, form.strides, 0, form.grad_dtype)
 
@@ -90,7 +94,7 @@ class ReleasedGradient(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.on_device().__reduce_ex__(protocol)
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # Which does nothing.
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -101,7 +105,7 @@ class ReleasedGradient(Tensor):
 
 def _wrap(
     source: HostGradient,
-    weight: "weakref.ref[Tensor]",
+    weight: weakref.ref[Tensor],
     shape: torch.Size,
     strides: tuple[int, ...],
     offset: int,
@@ -117,31 +121,39 @@ def _wrap(
 
 
 def _dispatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    family, first = op.overloadpacket, args[0]
+    family, first = op.overloadpacket.__name__, args[0]
     # A collective does not declare what it writes, and may write it later.
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         raise RuntimeError(f"{op} is not supported on {_ADVICE}, and copy_() the result back")
     if op in (aten.add_.Tensor, aten.copy_.default) and _can_cross(first, args[1], kwargs):
-        first.source.receive(args[1], add=family is aten.add_)
+        first.source.receive(args[1], add=family == "add_")
         return first
-    if family is aten.record_stream:
+    if family == "record_stream":
         return None
     if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
         return op.decompose(*args, **kwargs)  # Inference mode leaves these whole.
     if op.is_view:
         return _view(op, args, kwargs)
-    if family is aten._foreach_norm:
+    if family == "_foreach_norm":
         return [
             torch.linalg.vector_norm(tensor, *args[1:2], **_dtype(args, kwargs)) for tensor in first
         ]
-    if (family is _UNSCALE or op.name().startswith("aten::_foreach_")) and len(first) > 1:
+    if (family == _UNSCALE or op.name().startswith("aten::_foreach_")) and len(first) > 1:
         return _one_at_a_time(op, args, kwargs)
     if op is aten.linalg_vector_norm.default and _has_summed_norm(*args):
         return _norm(first, kwargs.get("dtype") or first.dtype.to_real())
-    others = [leaf for leaf in tree_leaves((args, kwargs)) if _is_ordinary(leaf)]
+    others = filter(_is_ordinary, _tensors_in((args, kwargs)))
     if family in _ON_THE_HOST and all(other.numel() == 1 for other in others):
         return _run_on_host(op, args, kwargs)
     return _run_on_device(op, args, kwargs)
+
+
+def _tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, function, nest)
 
 
 def _dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -173,7 +185,7 @@ def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         offset = int(view.storage_offset())
         return _wrap(source, base._weight, view.shape, view.stride(), offset, view.dtype)
 
-    return tree_map_only(Tensor, wrap, op(base._view_of(flat), *args[1:], **kwargs))
+    return _map_tensors(wrap, op(base._view_of(flat), *args[1:], **kwargs))
 
 
 def _one_at_a_time(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -208,27 +220,27 @@ def _written(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> I
     for position, argument in enumerate(op._schema.arguments):
         if argument.alias_info and argument.alias_info.is_write:
             value = args[position] if position < len(args) else kwargs.get(argument.name)
-            yield from (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor))
+            yield from _tensors_in(value)
 
 
 def _run_on_substitutes(
     op: OpOverload, args: Any, kwargs: Any, substitute: Callable[[Tensor], Tensor]
 ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
     """Returns the result, and each tensor that was to be written with the one that was."""
-    tensors = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+    tensors = {id(tensor): tensor for tensor in _tensors_in((args, kwargs))}
     used = {key: substitute(tensor) for key, tensor in tensors.items()}
     pairs = [(tensor, used[id(tensor)]) for tensor in _written(op, args, kwargs)]
     for tensor, _ in pairs:
         if isinstance(tensor, ReleasedGradient):
             tensor.source.note_write()
-    args, kwargs = tree_map_only(Tensor, lambda tensor: used[id(tensor)], (args, kwargs))
+    args, kwargs = _map_tensors(lambda tensor: used[id(tensor)], (args, kwargs))
     originals = {id(written): tensor for tensor, written in pairs}
-    return tree_map_only(Tensor, lambda t: originals.get(id(t), t), op(*args, **kwargs)), pairs
+    return _map_tensors(lambda t: originals.get(id(t), t), op(*args, **kwargs)), pairs
 
 
 def _run_on_host(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # clip_grad_norm_ multiplies by 1 when there is nothing to clip.
-    by = args[1] if op.overloadpacket in _SCALINGS and not kwargs else None
+    by = args[1] if op.overloadpacket.__name__ in _SCALINGS and not kwargs else None
     if _is_ordinary(by) and isinstance(by, Tensor) and not by.dim() and by.item() == 1:
         return args[0] if op._schema.returns else None
 
