@@ -1,4 +1,4 @@
-"""An installed hoststep runs the demo outside the checkout, with no compiler on PATH."""
+"""An installed hoststep takes a step outside the checkout, with no compiler on PATH."""
 
 import os
 import shutil
@@ -9,7 +9,22 @@ from pathlib import Path
 
 import pytest
 
+import hoststep
+
 ROOT = Path(__file__).parent.parent
+FIRST_USE = """
+import sys, torch, hoststep
+from importlib import metadata
+
+weight = torch.ones(1, requires_grad=True)
+weight.sum().backward()
+hoststep.AdamW([weight], lr=0.25, weight_decay=0).step()
+assert abs(weight.item() - 0.75) < 1e-6
+assert "transformers" not in sys.modules
+assert hoststep.__file__.startswith(sys.argv[1])
+(installed,) = metadata.distributions(name="hoststep", path=[sys.argv[1]])
+assert installed.version == hoststep.__version__
+"""
 
 
 def pip(*arguments):
@@ -34,7 +49,7 @@ def from_git(scratch):
 
 
 @pytest.mark.parametrize("source", [from_wheel, from_git])
-def test_an_installed_copy_runs_the_demo(source, tmp_path):
+def test_an_installed_copy_takes_a_step(source, tmp_path):
     site = tmp_path / "site"
     pip("install", source(tmp_path), "--target", site)
     bare = os.environ | {"PATH": str(site / "bin"), "PYTHONPATH": str(site)}
@@ -44,6 +59,5 @@ def test_an_installed_copy_runs_the_demo(source, tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    locate = "import importlib.util; print(importlib.util.find_spec('hoststep').origin)"
-    assert output(sys.executable, "-c", locate).startswith(str(site))
-    assert "hoststep, bf16" in output("hoststep", "demo", "--steps", "3")
+    output(sys.executable, "-c", FIRST_USE, str(site))
+    assert output("hoststep", "--version") == f"hoststep {hoststep.__version__}\n"

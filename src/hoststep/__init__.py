@@ -21,6 +21,8 @@ from hoststep._optimizers.sgd import SGD
 from hoststep._optimizers.sparse_adam import SparseAdam
 from hoststep._step.decorator import optimizer
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ASGD",
     "SGD",
