@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-import hoststep
+import hoststep.trainer
 
 MODEL, CONTEXT, HELD_OUT = "distilbert/distilgpt2", 64, 8
 
@@ -27,15 +27,12 @@ def main():
     examples = [{"input_ids": window, "labels": window} for window in windows]
 
     model = AutoModelForCausalLM.from_pretrained(MODEL)
-    optimizer = hoststep.AdamW(
-        model.parameters(), lr=1e-4, state_dtype=torch.int8, max_grad_norm=1.0
-    )
     with tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(
             scratch,
             max_steps=args.steps,
             per_device_train_batch_size=2,
-            max_grad_norm=0.0,  # The optimizer clips, without rewriting the gradients.
+            learning_rate=1e-4,
             logging_steps=10,
             save_strategy="no",
             report_to="none",
@@ -46,8 +43,8 @@ def main():
             arguments,
             train_dataset=examples[:-HELD_OUT],
             eval_dataset=examples[-HELD_OUT:],
-            optimizers=(optimizer, None),
         )
+        hoststep.trainer.attach(trainer, hoststep.AdamW, state_dtype=torch.int8)
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
         print(f"held-out loss: {before:.3f} before, {trainer.evaluate()['eval_loss']:.3f} after")

@@ -81,3 +81,14 @@ def test_sees_a_step_that_the_scaler_skipped():
         assert (scheduler.get_last_lr(), accelerator.scaler.get_scale()) == (rates, 512)
         outcomes.append(_train(run, range(2, 4), clip=False))
     assert_close(*outcomes)
+
+
+def test_the_norm_and_the_master_weights_are_behind_the_wrapper():
+    accelerator, model, wrapper, _ = _prepare(dtype=BF16, max_grad_norm=0.5)
+    accelerator.backward(loss_on(model, 0, 0))
+    norm = torch.cat([p.grad.flatten() for p in model.parameters()]).float().norm()
+    wrapper.step()
+    torch.testing.assert_close(wrapper.optimizer.grad_norm, norm)
+    for master, weight in zip(wrapper.optimizer.master_weights(), model.parameters(), strict=True):
+        torch.testing.assert_close(master, weight.detach().float(), rtol=2**-8, atol=0)
+        assert not torch.equal(master, weight.float())
