@@ -15,6 +15,7 @@ from hoststep._placement.layout import memory_order
 from hoststep._step import partial_loads, sharding, stored
 from hoststep._step.group import parameter_name
 from hoststep._step.interrupts import Uninterrupted
+from hoststep._step.mapped_files import copy_out_of_files
 from hoststep._step.options import FORMAT_VERSION, TORCH_SWITCHES, VERSION_KEY, is_on
 from hoststep._step.state import conformed
 from hoststep._step.storage import ORDINAL_KEY, StateDict, Storage, storage_for
@@ -225,6 +226,7 @@ def load_whole(
 
     def take_out(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         converted, groups = convert(saved)
+        copy_out_of_files(converted)
         states.update(converted)
         waiting.enter_context(Uninterrupted())
         return {"state": {}, "param_groups": groups}
