@@ -241,6 +241,31 @@ def test_attached_resumes_an_unfused_run_with_the_new_limit(tmp_path, kind):
     _assert_same_run(ours, theirs)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_attached_resumes_from_a_mapped_file(tmp_path, monkeypatch):
+    attach(_trainer(tmp_path, max_steps=3, **SAVING)).train()
+    load, mappings = hoststep.AdamW.load_state_dict, []
+
+    def watched(optimizer, saved):
+        mappings.append(Path("/proc/self/maps").read_text())
+        load(optimizer, saved)
+
+    monkeypatch.setattr(hoststep.AdamW, "load_state_dict", watched)
+    attach(_trainer(tmp_path, max_steps=4)).train(resume_from_checkpoint=True)
+    assert str(tmp_path / "checkpoint-3" / "optimizer.pt") in mappings[-1]
+
+
+def test_attached_trains_fp16_weights_under_a_scaler(tmp_path):
+    """Trainer alone cannot: GradScaler refuses to unscale fp16 gradients."""
+    theirs = _overflowing(_trainer(tmp_path, **TUNED, optim="adamw_torch"))
+    theirs.train()
+    ours = attach(_overflowing(_trainer(tmp_path, dtype=torch.float16, **TUNED)))
+    ours.train()
+    for key in ("loss", "grad_norm", "learning_rate"):
+        expected = [math.inf if math.isnan(value) else value for value in _logged(theirs, key)]
+        assert _logged(ours, key) == pytest.approx(expected, rel=0.01)
+
+
 def test_attached_follows_a_limit_that_changes(tmp_path):
     class Tighten(transformers.TrainerCallback):
         def on_step_end(self, args, *rest, **kwargs):
