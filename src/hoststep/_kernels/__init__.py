@@ -4,7 +4,7 @@ from hoststep._kernels.noise import noise_scalars
 from hoststep._kernels.passes import conversion_kernel, square_sum_kernel
 from hoststep._kernels.rule import Rule, form_of, numbers_in
 from hoststep._kernels.state import State
-from hoststep._kernels.tracing.operations import torch_call
+from hoststep._kernels.tracing.calls import torch_call
 from hoststep._kernels.tracing.trace import COUNT_BEFORE, Trace
 from hoststep._kernels.tracing.traced import RuleError
 from hoststep._kernels.update import AVERAGE, Update, formula_for, update_kernel

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from hoststep._ir import Type
 from hoststep._kernels.state import State
-from hoststep._kernels.tracing.surroundings import outside_values, with_traced_math
+from hoststep._kernels.tracing.surroundings import outside_values, with_stand_ins
 from hoststep._kernels.tracing.trace import NUMBER, Trace, trace
 from hoststep._kernels.tracing.traced import RuleError
 
@@ -17,6 +17,7 @@ Sparse = Literal["refused", "named rows", "named rows, if stateless"]
 """What a sparse gradient updates."""
 Switches = tuple[tuple[str, frozenset[str]], ...]
 """Options that leave some state unused while they are zero, each with that state."""
+_FIXED = (bool, float, str, type(None))
 
 
 def form_of(value: Any) -> Any:
@@ -44,6 +45,8 @@ class Rule:
     """It is known to read nothing that can change, and to give the same at every run."""
     _traces: dict[tuple[Any, ...], Trace] = field(default_factory=dict)
     _known_switches: dict[tuple[Any, ...], Switches] = field(default_factory=dict)
+    _watched: dict[Any, tuple[tuple[Any, ...], int]] = field(default_factory=dict)
+    """Each option's values, and how often they have changed."""
 
     @property
     def name(self) -> str:
@@ -54,24 +57,47 @@ class Rule:
         """Its options."""
         return dict(list(inspect.signature(self.function).parameters.items())[3:])
 
+    def mistake(self, problem: str) -> RuleError:
+        code = self.function.__code__
+        place = f'File "{code.co_filename}", line {code.co_firstlineno}'
+        return RuleError(f"{self.name}: {problem}\n  {place}")
+
     def outside(self) -> tuple[Any, ...]:
         """The values that it reads from outside itself, now."""
-        return () if self.sealed else outside_values(self.function)
+        if self.sealed:
+            return ()
+        for option, (values, changes) in list(self._watched.items()):
+            if (now := self._values_of(option)) != values:
+                self._watched[option] = now, changes + 1
+        return *outside_values(self.function), sum(n for _, n in self._watched.values())
+
+    def _watch(self, form: Any) -> None:
+        """An option that is a function or an object leads to values of its own."""
+        if type(form) is tuple:
+            for part in form:
+                self._watch(part)
+        elif not isinstance(form, _FIXED) and form is not NUMBER and form not in self._watched:
+            self._watched[form] = self._values_of(form), 0
+
+    def _values_of(self, option: Any) -> tuple[Any, ...]:
+        return outside_values(option, self.function.__code__.co_names)
 
     def _trace(
         self, forms: dict[str, Any], ndim: int, type: Type, outside: tuple[Any, ...]
     ) -> Trace:
         key = *forms.values(), ndim, type, outside
         if key not in self._traces:
-            function = with_traced_math(self.function)
+            self._watch(tuple(forms.values()))
+            function = with_stand_ins(self.function)
             first = trace(function, self.states, forms, ndim, type)
             if (
                 not self.sealed
                 and trace(function, self.states, forms, ndim, type).roots != first.roots
             ):
-                raise RuleError(
-                    f"{self.name} gives another result each time it runs, and a kernel would "
-                    "repeat one of them; make what changes an option, or use state.step"
+                raise self.mistake(
+                    "it gives another result each time it runs, and a kernel would repeat one of "
+                    "them; make what changes an option, use state.step, and define a torch_call "
+                    "outside the rule"
                 )
             self._traces[key] = first
         return self._traces[key]

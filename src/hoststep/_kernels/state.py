@@ -17,6 +17,18 @@ class State:
         per: one value for each "element", "row", "column" or "tensor". For a weight of shape
             (..., R, C), a row's state has shape (..., R, 1), and a column's (..., 1, C).
         narrow: whether `state_dtype` applies. It never does to state that is not per element.
+
+    Example:
+        >>> import torch, hoststep
+        >>> @hoststep.optimizer(peak=hoststep.State(nonnegative=True, per="row"))
+        ... def ByRow(weight, grad, state, *, lr=0.1):
+        ...     state.peak = torch.maximum(state.peak, grad.abs().amax(-1, keepdim=True))
+        ...     return weight - lr * grad / state.peak
+        >>> weight = torch.ones(1, 2, requires_grad=True)
+        >>> weight.grad = torch.tensor([[1.0, 4.0]])
+        >>> ByRow([weight]).step()
+        >>> weight.detach()
+        tensor([[0.9750, 0.9000]])
     """
 
     nonnegative: bool = False

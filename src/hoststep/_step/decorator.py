@@ -6,37 +6,24 @@ from inspect import Parameter
 from typing import Any
 
 from hoststep._kernels import Rule, RuleError, State
+from hoststep._kernels.tracing.surroundings import undecorated
 from hoststep._step.optimizer import HostOptimizer
 from hoststep._step.options import SHARED, TORCH_SWITCHES, VERSION_KEY, Options, Reader, reader_for
 from hoststep._step.storage import BLOCK_LAYOUT_KEY, ORDINAL_KEY
 
 Decorator = Callable[[Callable[..., Any]], type[HostOptimizer]]
 
-_TAKEN_KEYS = (
-    "step",
-    "weight",
-    "grad",
-    "copy",
-    "named",
-    "result",
-    "carry",
-    BLOCK_LAYOUT_KEY,
-    ORDINAL_KEY,
-)
+_TAKEN_KEYS = {"step", "weight", "grad", "copy", "named", "result", "carry"}
+_TAKEN_KEYS |= {BLOCK_LAYOUT_KEY, ORDINAL_KEY}
 _TAKEN_OPTIONS = {"params", "param_names", VERSION_KEY, *SHARED} - {"maximize"}
 
 
 def _check(rule: Rule) -> None:
-    code = rule.function.__code__
-
-    def mistake(problem: str) -> RuleError:
-        return RuleError(
-            f'{rule.name}: {problem}\n  File "{code.co_filename}", line {code.co_firstlineno}'
-        )
-
+    mistake = rule.mistake
     kinds = [p.kind for p in inspect.signature(rule.function).parameters.values()]
     named = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
-    if code.co_argcount < 3 or any(kind not in named for kind in kinds[3:]):
+    positional = [kind for kind in kinds[:3] if kind <= Parameter.POSITIONAL_OR_KEYWORD]
+    if len(positional) < 3 or any(kind not in named for kind in kinds[3:]):
         raise mistake(
             f"write def {rule.name}(weight, grad, state, *, lr=1e-3), with each option by name"
         )
@@ -128,4 +115,10 @@ def optimizer(*misplaced: Any, **states: State) -> Decorator:
         raise RuleError(
             "write @hoststep.optimizer(), with any state by keyword: exp_avg=hoststep.State()"
         )
-    return lambda function: make_class(Rule(function, states), {})
+
+    def decorate(function: Callable[..., Any]) -> type[HostOptimizer]:
+        if not inspect.isfunction(function := undecorated(function)):
+            raise RuleError(f"a rule is a function, not {function!r}; write it with def")
+        return make_class(Rule(function, states), {})
+
+    return decorate

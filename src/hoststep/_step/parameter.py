@@ -274,7 +274,7 @@ def _check_stages(param: Tensor, storage: Storage) -> None:
     name = storage.rule.name
     if storage.staged and sharding.is_sharded(param):
         raise ValueError(
-            f"{name} works on whole rows, columns or matrices, and a DTensor holds only a part; "
+            f"{name} needs a whole tensor in one place, and a DTensor holds only a part; "
             f"use {name} with DDP, or an element-wise optimizer or Lamb with FSDP2"
         )
     if storage.staged and param.is_complex():

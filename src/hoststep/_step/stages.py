@@ -29,7 +29,8 @@ from hoststep._ir import (
 )
 from hoststep._ir.interpreter import DTYPES, OPERATIONS
 from hoststep._kernels import State, Update, update_kernel
-from hoststep._kernels.tracing.paths import formula_of
+from hoststep._kernels.tracing.calls import Call
+from hoststep._kernels.tracing.paths import formula_of, is_branch
 from hoststep._kernels.tracing.traced import Dims, as_float
 from hoststep._placement.layout import dense_like, memory_order
 from hoststep._step.binding import bind, run_once
@@ -42,6 +43,16 @@ _REDUCTIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     "amax": (torch.amax, torch.maximum),
 }
 _LEAVES = ("input", "tensor_sum", "reduce", "torch_call")
+
+
+def _calls(roots: Sequence[Value], arms: Callable[[Value], Sequence[Value]]) -> set[Value]:
+    """The torch calls that are needed if each `if` of the rule leads only to its `arms`."""
+    seen, left = set(), list(roots)
+    while left:
+        if (value := left.pop()) not in seen:
+            seen.add(value)
+            left += arms(value) if is_branch(value) else value.args
+    return {value for value in seen if value.op == "torch_call"}
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,8 @@ class Stages:
             and not (declared[name].per == "tensor" and formula_of(value) is not None)
         }
         """The new values of the lines, and of the cells that depend on tensors."""
-        roots = [*self.kernel.stores.values(), *self.small.values()]
+        self.roots = roots = [*self.kernel.stores.values(), *self.small.values()]
+        self.has_optional_calls = _calls(roots, lambda _: ()) != set(reachable(roots, "torch_call"))
         self.sources = tuple(dict.fromkeys(value.attr for value in reachable(roots, "scalar")))
         self.reductions: dict[Value, list[Value]] = defaultdict(list)
         for reduction in reachable(roots, "reduce"):
@@ -207,19 +219,32 @@ class Operands:
         shape = [size if dim in dims else 1 for dim, size in enumerate(self._shape)]
         return self._evaluate(value).expand(shape) if dims else self._evaluate(value).reshape(())
 
+    def _argument(self, value: Value, dims: Dims | None) -> Any:
+        if dims is not None:  # A line is copied, so that no call can write to the state.
+            return self._over(value, dims).to(self.home, copy=value.op == "input")
+        number = value.attr if value.op == "constant" else self.scalars[value.attr]
+        return int(number) if number.is_integer() else number
+
     def _call(self, value: Value) -> Tensor:
-        function, kinds = value.attr
-        arguments = [
-            self.scalars.get(part.attr, part.attr)
-            if dims is None
-            else self._over(part, dims).to(self.home)
-            for part, dims in zip(value.args, kinds, strict=True)
-        ]
-        with torch.autocast(self.home.type, enabled=False):
-            result = function(*arguments)
+        if self.stages.has_optional_calls and value not in _calls(self.stages.roots, self._taken):
+            return torch.zeros(())
+        call: Call = value.attr
+        name = getattr(call.function, "__name__", "a torch_call")
+        with torch.inference_mode(False), torch.no_grad():
+            arguments = list(map(self._argument, value.args, call.dims))
+            tensors = [x for x in arguments if isinstance(x, Tensor) and not x.is_inference()]
+            versions = [tensor._version for tensor in tensors]
+            with torch.autocast(self.home.type, enabled=False):
+                result = call(arguments)
+        if versions != [tensor._version for tensor in tensors]:
+            raise ValueError(f"{name} must not change its arguments; have it work on x.clone()")
         if not isinstance(result, Tensor) or result.shape != self._shape:
-            raise ValueError(f"{function.__name__} must return a tensor of the weight's shape")
+            raise ValueError(f"{name} must return a tensor of the weight's shape")
         return result
+
+    def _taken(self, branch: Value) -> Sequence[Value]:
+        condition, if_true, if_false = branch.args
+        return [if_true if self.scalars[condition.args[0].attr] == 1 else if_false]
 
     def _reduce(self, value: Value) -> Tensor:
         (term,), (kind, dims, reduced) = value.args, value.attr

@@ -46,6 +46,14 @@ def formula_of(value: Value) -> Value | None:
     return value.attr if value.op == "scalar" else None
 
 
+def is_branch(value: Value) -> bool:
+    """Whether it chooses by a scalar's being 1, as `merger` has it do."""
+    if value.op != "select" or value.args[0].op != "equal":
+        return False
+    number, wanted = value.args[0].args
+    return number.op == "scalar" and wanted is constant(1.0, number.type)
+
+
 def merger(condition: Value, type: Type) -> Callable[[Value, Value], Value]:
     """Chooses between two graphs where they differ, so that what follows is computed once."""
     chosen = scalar(as_float(condition, F64), type).equals(1.0)

@@ -1,34 +1,17 @@
-"""What a rule reads besides its arguments: the math module, helpers, and outside variables."""
+"""What a rule reads besides its arguments: helper functions, modules and outside variables."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
+import functools
+from collections.abc import Iterator
+from numbers import Number
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from hoststep._kernels.tracing.operations import OF_NUMBERS, of_numbers
-from hoststep._kernels.tracing.traced import OPERATIONS, Traced
+from hoststep._kernels.tracing.stand_ins import BUILTINS, STAND_INS
 
 _PLAIN = (bool, int, float, str, type(None))
-_DEEPEST = 3
-
-
-def _log(number: Any, base: Any = None) -> Any:
-    return _MATH.log(number) / _MATH.log(base) if base is not None else of_numbers("log", number)
-
-
-def _either(plain: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *given: (traced if any(isinstance(x, Traced) for x in given) else plain)(*given)
-
-
-_TRACED = {
-    name: OPERATIONS[name] for name in (*OF_NUMBERS, "sqrt", "pow", "isnan", "isinf", "isfinite")
-}
-_TRACED |= {"log": _log, "fabs": abs}
-_MATH = SimpleNamespace(
-    **vars(math) | {k: _either(getattr(math, k), v) for k, v in _TRACED.items()}
-)
-_STAND_INS = {id(getattr(math, name)): getattr(_MATH, name) for name in _TRACED} | {id(math): _MATH}
+_DEEPEST = 4
+_LARGEST_ARRAY = 1024
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -38,47 +21,78 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(inner)
 
 
-def _is_foreign(thing: Any) -> bool:
+def _home(thing: FunctionType | ModuleType) -> str:
+    home: str = vars(thing)["__name__"] if isinstance(thing, ModuleType) else ""
+    return home or getattr(thing, "__globals__", {}).get("__name__", "")
+
+
+def _is_foreign(thing: FunctionType | ModuleType) -> bool:
     """Whether it is of a library that rules are made of."""
-    home = thing.__globals__["__name__"] if isinstance(thing, FunctionType) else thing.__name__
-    return home.partition(".")[0] in ("torch", "math", "numpy") or ".tracing." in home
+    home = _home(thing)
+    return home.partition(".")[0] in ("torch", "math", "numpy") or home.startswith(__package__)
 
 
-def with_traced_math(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy in which `math` takes traced numbers, as it does in the functions that it calls."""
-    copies: dict[int, Any] = dict(_STAND_INS)
+def undecorated(thing: Any) -> Any:
+    """Without torch's decorators, such as no_grad and compile, which mean nothing to a trace."""
+    while isinstance(thing, FunctionType) and _home(thing).startswith("torch."):
+        inner = getattr(thing, "__wrapped__", None)
+        if not isinstance(inner, FunctionType) or _home(inner).startswith("torch."):
+            break
+        thing = inner
+    return thing
+
+
+def with_stand_ins(root: Any) -> Any:
+    """A copy of a function, and of those that it calls, in which `math` takes traced numbers."""
+    copies: dict[int, Any] = dict(STAND_INS)
 
     def adapt(thing: Any) -> Any:
+        thing = undecorated(thing)
         if id(thing) in copies or not isinstance(thing, FunctionType) or _is_foreign(thing):
             return copies.get(id(thing), thing)
-        scope, cells = dict(thing.__globals__), tuple(CellType() for _ in thing.__closure__ or ())
-        copy = copies[id(thing)] = FunctionType(
-            thing.__code__, scope, None, thing.__defaults__, cells
-        )
-        copy.__kwdefaults__ = thing.__kwdefaults__
+        scope = BUILTINS | thing.__globals__
+        cells = tuple(CellType() for _ in thing.__closure__ or ())
+        copy = FunctionType(thing.__code__, scope, None, thing.__defaults__, cells)
+        copy.__kwdefaults__, copies[id(thing)] = thing.__kwdefaults__, copy
         scope.update({name: adapt(scope[name]) for name in _names(thing.__code__) if name in scope})
         for cell, original in zip(cells, thing.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # An empty cell.
                 cell.cell_contents = adapt(original.cell_contents)
         return copy
 
-    adapted: Callable[..., Any] = adapt(rule)
-    return adapted
+    return adapt(root)
+
+
+def _parts(thing: Any, names: tuple[str, ...]) -> tuple[list[Any], tuple[str, ...]]:
+    """What a thing leads to, and the attributes that may be asked of those."""
+    if isinstance(thing, FunctionType):
+        names = tuple(dict.fromkeys(_names(thing.__code__)))
+        parts = [thing.__globals__[name] for name in names if name in thing.__globals__]
+        parts += [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
+        for cell in thing.__closure__ or ():
+            with contextlib.suppress(ValueError):
+                parts.append(cell.cell_contents)
+        return parts, names
+    if isinstance(thing, MethodType) and isinstance(thing.__func__, FunctionType):
+        parts, names = _parts(thing.__func__, ())
+        return [thing.__self__, *parts], names
+    if isinstance(thing, functools.partial):
+        return [thing.func, *thing.args, *thing.keywords.values()], names
+    if isinstance(thing, list | tuple | dict):
+        return list(thing.values() if isinstance(thing, dict) else thing), names
+    if hasattr(type(thing), "tolist") and hasattr(type(thing), "shape"):
+        small = functools.reduce(int.__mul__, thing.shape, 1) <= _LARGEST_ARRAY
+        return [thing.tolist()] if small else [], ()
+    found = (getattr(thing, name, None) for name in (*names, "__call__", "forward"))
+    return [part for part in found if part is not None], names
 
 
 def outside_values(thing: Any, names: tuple[str, ...] = (), depth: int = 0) -> tuple[Any, ...]:
     """The plain values that a function can reach by name. A trace holds while they stay."""
-    if isinstance(thing, _PLAIN):
-        return (thing,)
+    if isinstance(thing, (*_PLAIN, Number)):
+        return (thing if thing == thing else "nan",)
+    thing = undecorated(thing)
     if depth > _DEEPEST or (isinstance(thing, FunctionType | ModuleType) and _is_foreign(thing)):
         return ()
-    if isinstance(thing, FunctionType):
-        names = tuple(_names(thing.__code__))
-        parts = [thing.__globals__.get(name) for name in names]
-        with contextlib.suppress(ValueError):
-            parts += (cell.cell_contents for cell in thing.__closure__ or ())
-    elif isinstance(thing, list | tuple | dict):
-        parts = list(thing.values() if isinstance(thing, dict) else thing)
-    else:
-        parts = [getattr(thing, name, None) for name in names]
+    parts, names = _parts(thing, names)
     return tuple(value for part in parts for value in outside_values(part, names, depth + 1))

@@ -1,6 +1,7 @@
 """Runs a rule along all of its paths, and gives what it computes as one `Trace`."""
 
 import copy
+import dis
 import linecache
 import traceback
 from collections.abc import Callable, Mapping
@@ -15,10 +16,11 @@ from hoststep._ir import BOOL, F64, Type, Value, constant, reachable, rewriter, 
 from hoststep._ir.interpreter import work_out
 from hoststep._kernels.state import State
 from hoststep._kernels.tracing import paths
-from hoststep._kernels.tracing.operations import given, rounded_to_float32
+from hoststep._kernels.tracing.operations import rounded_to_float32
+from hoststep._kernels.tracing.surroundings import with_stand_ins
 from hoststep._kernels.tracing.traced import RuleError, Run, Traced
 
-NUMBER = float
+NUMBER = object()
 """Stands, in the form of a rule's options, for a value that is known only at run time."""
 
 COUNT_BEFORE = scalar("state.step", F64)
@@ -96,13 +98,10 @@ class _Namespace:
             raise RuleError("state.step counts by itself, from 1; leave this line out")
         old, new = getattr(self, name), self._run.take(value)
         fitted = old.clone().copy_(new)
-        self._touched[name] = (
-            rounded_to_float32(fitted)
-            if old.dims is None
-            else new
-            if new.dims == old.dims
-            else fitted
-        )
+        if self._declared[name].per == "tensor":
+            self._touched[name] = _cell(rounded_to_float32(fitted))
+        else:  # As in Python, the state and the value that it is given become one tensor.
+            self._touched[name] = new if (new.dims, new.dtype) == (old.dims, old.dtype) else fitted
 
     def __getitem__(self, name: str) -> NoReturn:
         raise RuleError(f"state has attributes, not keys; write state.{name}")
@@ -110,10 +109,15 @@ class _Namespace:
     __setitem__ = __contains__ = lambda self, name, *_: self[name]
 
 
+def _cell(number: Traced) -> Traced:
+    number.is_immutable = False
+    return number
+
+
 def _old_state(run: Run, name: str, declared: State) -> Traced:
     if declared.per == "tensor":
-        return run.number(f"state.{name}")
-    return Traced(run, given(f"state.{name}", run), declared.dims(run.ndim))
+        return _cell(run.number(f"state.{name}"))
+    return Traced(run, run.given(f"state.{name}"), declared.dims(run.ndim))
 
 
 def _stored(run: Run, traced: Traced, per: str) -> Value:
@@ -123,7 +127,18 @@ def _stored(run: Run, traced: Traced, per: str) -> Value:
 def _argument(run: Run, name: str, form: Any) -> Any:
     if isinstance(form, tuple):
         return tuple(_argument(run, f"{name}[{place}]", part) for place, part in enumerate(form))
-    return run.number(name) if form is NUMBER else form
+    return run.number(name) if form is NUMBER else with_stand_ins(form)
+
+
+def _is_raised_on_purpose(error: Exception) -> bool:
+    """Whether the rule itself says `raise` or `assert`."""
+    last = error.__traceback__
+    assert last
+    while last.tb_next:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    raises = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return raises and not code.co_filename.startswith(_LIBRARIES)
 
 
 def _located(error: Exception, function: Callable[..., Any]) -> RuleError:
@@ -134,7 +149,8 @@ def _located(error: Exception, function: Callable[..., Any]) -> RuleError:
         places[-1] if places else (function.__code__.co_filename, function.__code__.co_firstlineno)
     )
     text = linecache.getline(file, line).strip()
-    return RuleError(f'{function.__name__}: {error}\n  File "{file}", line {line}\n    {text}')
+    problem = error if isinstance(error, RuleError) else f"{type(error).__name__}: {error}"
+    return RuleError(f'{function.__name__}: {problem}\n  File "{file}", line {line}\n    {text}')
 
 
 def trace(
@@ -149,17 +165,17 @@ def trace(
 
     def follow(decide: Callable[[Value], bool]) -> Trace | Value:
         run = Run(type, ndim, decide)
-        weight, grad = (Traced(run, given(name, run), run.all_dims) for name in ("weight", "grad"))
+        weight, grad = (Traced(run, run.given(name), run.all_dims) for name in ("weight", "grad"))
         state = _Namespace(run, declared)
         options = {name: _argument(run, name, form) for name, form in forms.items()}
         try:
             result = function(weight, grad, state, **options)
             if not isinstance(result, Traced) or result.dims != run.all_dims:
                 raise RuleError(f"a rule must end with `return new_weight`, but it gave {result!r}")
-        except (TypeError, AttributeError, NameError) as error:
-            raise _located(error, function) from error
         except Exception as error:
-            errors.append(error.with_traceback(None))
+            if isinstance(error, RuleError) or not _is_raised_on_purpose(error):
+                raise _located(error, function) from error
+            errors.append(error)
             return constant(len(errors), F64)
         touched = {
             name: _stored(run, new, declared[name].per) for name, new in state._touched.items()
@@ -208,4 +224,6 @@ def trace(
     outcome = paths.explore(follow, join)
     if not isinstance(outcome, Trace):
         raise errors[-1]
+    for error in errors:  # The trace is kept, and a traceback would keep every caller's tensors.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
     return outcome

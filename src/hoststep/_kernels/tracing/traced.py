@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -16,6 +16,38 @@ Dims = frozenset[int]
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 """By torch's name. Each is a function and a method, and with an underscore works in place."""
+
+_SPELLINGS = {
+    "absolute": "abs",
+    "negative": "neg",
+    "sgn": "sign",
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "true_divide": "div",
+    "power": "pow",
+    "less": "lt",
+    "less_equal": "le",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "not_equal": "ne",
+}
+"""Other names that torch or NumPy has for them."""
+
+_REAL_TENSOR = (
+    "a real tensor cannot be used in a rule; write a plain number, or declare the tensor as a "
+    "hoststep.State"
+)
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def named(*names: str) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        OPERATIONS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
 
 
 class RuleError(TypeError):
@@ -41,21 +73,24 @@ class Run:
     def all_dims(self) -> Dims:
         return frozenset(range(max(self.ndim, 1)))
 
+    def given(self, name: str) -> Value:
+        """The placeholder for a tensor that a rule is given."""
+        return Value("input", self.type, attr=name)
+
     def number(self, name: str) -> Traced:
         return Traced(self, scalar(name, F64), None)
 
     def take(self, operand: Any) -> Traced:
         if isinstance(operand, Traced):
             return operand
+        if getattr(operand, "ndim", None) == 0:  # As `torch.tensor(1.0)` or NumPy gives it.
+            operand = operand.item()
         if isinstance(operand, bool):
             return Traced(self, constant(operand, BOOL), None)
         if isinstance(operand, Real):
             return Traced(self, constant(float(operand), F64), None)
         if isinstance(operand, torch.Tensor):
-            raise RuleError(
-                "a real tensor cannot be used in a rule; write a plain number, or declare the "
-                "tensor as a hoststep.State"
-            )
+            raise RuleError(_REAL_TENSOR)
         raise RuleError(f"expected a tensor or a number, not {operand!r}")
 
     def apply(self, function: Callable[..., Value], *operands: Any, conditions: int = 0) -> Traced:
@@ -81,7 +116,15 @@ def _operator(name: str, reflected: bool = False) -> Any:
 
 def _augmented(name: str) -> Any:
     def method(self: Traced, other: Any) -> Any:
-        return getattr(self, name if self.dims is None else f"{name}_")(other)
+        return getattr(self, name if self.is_immutable else f"{name}_")(other)
+
+    return method
+
+
+def _equality(name: str) -> Any:
+    def method(self: Traced, other: Any) -> Any:
+        comparable = isinstance(other, Traced | Real | torch.Tensor)
+        return OPERATIONS[name](self, other) if comparable else NotImplemented
 
     return method
 
@@ -93,20 +136,26 @@ def _refusal(advice: str) -> Any:
     return method
 
 
-def _unsupported(name: str) -> RuleError:
-    return RuleError(
-        f"{name} is not supported in a rule. Write it with {', '.join(sorted(OPERATIONS))}; or "
-        "move it into a function decorated with hoststep.torch_call"
-    )
+def _operation(name: str, spelt: str) -> Callable[..., Any]:
+    name = _SPELLINGS.get(name, name)
+    if name not in OPERATIONS:
+        raise RuleError(
+            f"{spelt} is not supported in a rule; write it with those in docs/rules.md, or move "
+            "it into a function decorated with hoststep.torch_call"
+        )
+    return OPERATIONS[name]
 
 
 class Traced:
     """A tensor, or with `dims` None a number. A number's value is a formula."""
 
-    __array_ufunc__ = None  # So that a NumPy scalar on the left leaves the operation to us.
+    device = torch.device("cpu")
+    is_sparse = False
 
     def __init__(self, run: Run, value: Value, dims: Dims | None) -> None:
         self.run, self.value, self.dims = run, value, dims
+        self.is_immutable = dims is None
+        """`x += 1` then leaves other names for `x` alone, as with Python's numbers."""
 
     def read(self, type: Type, in_kernel: bool) -> Value:
         value = self.value
@@ -120,26 +169,36 @@ class Traced:
             return scalar(as_float(value, F64), self.run.type).equals(1.0)
         return scalar(as_float(value, F64), type)
 
+    @staticmethod
+    def call(name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        """Does what torch's function of that name does."""
+        run = next(x.run for x in (*args, *kwargs.values(), out) if isinstance(x, Traced))
+        args = tuple(run.take(x) if isinstance(x, torch.Tensor) else x for x in args)
+        result = OPERATIONS[name](*args, **kwargs)
+        if isinstance(out, torch.Tensor):
+            raise RuleError(_REAL_TENSOR)
+        return result if out is None else out.copy_(result)
+
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name = function.__name__.removeprefix("linalg_").strip("_")
-        if isinstance(next(iter(args), None), torch.Tensor):
-            next(x for x in args if isinstance(x, Traced)).run.take(args[0])
-        if name not in OPERATIONS or function.__name__ == f"{name}_":
-            raise _unsupported(f"torch.{function.__name__}")
-        kwargs = dict(kwargs or {})
-        out = kwargs.pop("out", None)
-        result = OPERATIONS[name](*args, **kwargs)
-        return result if out is None else out.copy_(result)
+        name = "Tensor.where" if function is torch.Tensor.where else function.__name__
+        name = name.strip("_") if name.startswith("__") else name
+        if name.endswith("_") and isinstance(args[0], torch.Tensor):
+            raise RuleError(_REAL_TENSOR)
+        _operation(name, f"torch.{name.replace('linalg_', 'linalg.')}")  # It may refuse.
+        return cls.call(_SPELLINGS.get(name, name), *args, **kwargs or {})
+
+    def __array_ufunc__(self, ufunc: Any, how: str, *args: Any, **kwargs: Any) -> Any:
+        name = "eq" if ufunc.__name__ == "equal" else ufunc.__name__
+        return _operation(name, f"numpy.{name}")(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        operation = OPERATIONS.get(name.removesuffix("_"))
-        if operation is None:
-            raise _unsupported(f"Tensor.{name}")
+        plain = name.removesuffix("_")
+        operation = OPERATIONS.get(f"Tensor.{plain}") or _operation(plain, f"Tensor.{name}")
 
         def method(*args: Any, **kwargs: Any) -> Any:
             result = operation(self, *args, **kwargs)
@@ -151,11 +210,15 @@ class Traced:
         new = self.run.take(source)
         if (new.dims or Dims()) - (self.dims or Dims()):
             raise RuleError(
-                "the result does not fit the tensor that it is written to; reduce it first"
+                "the result does not fit the tensor that it is written to; reduce it first, "
+                "as in x.mean(-1, keepdim=True)"
             )
-        if self.dims is not None and new.dims != self.dims:
-            new = Traced(self.run, new.read(self.run.type if self.dims else F64, True), self.dims)
-        self.value, self.dims = new.value, new.dims
+        dims = new.dims if self.dims is None else self.dims
+        if self.value.type is BOOL:
+            self.value = new.bool().read(BOOL, dims is not None)
+        else:
+            self.value = new.read(self.run.type if dims else F64, dims is not None)
+        self.dims = dims
         return self
 
     fill_ = copy_
@@ -189,14 +252,16 @@ class Traced:
         if self.dims is not None:
             raise RuleError(
                 "an `if` cannot depend on a tensor's value; write torch.where(condition, a, b), "
-                "and torch.maximum or clamp in place of max and min"
+                "with & and | in place of `and` and `or`"
             )
         return self.run.decide(self.value if self.value.type is BOOL else (self != 0).value)
 
     def __repr__(self) -> str:
         return "<traced number>" if self.dims is None else "<traced tensor>"
 
-    __hash__ = object.__hash__
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
     __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _augmented("add")
     __sub__, __rsub__, __isub__ = _operator("sub"), _operator("sub", True), _augmented("sub")
     __mul__, __rmul__, __imul__ = _operator("mul"), _operator("mul", True), _augmented("mul")
@@ -211,10 +276,10 @@ class Traced:
     __invert__, __neg__, __pos__ = _operator("logical_not"), _operator("neg"), _operator("clone")
     __abs__, __floor__, __ceil__ = _operator("abs"), _operator("floor"), _operator("ceil")
     __lt__, __le__, __gt__ = _operator("lt"), _operator("le"), _operator("gt")
-    __ge__, __eq__, __ne__ = _operator("ge"), _operator("eq"), _operator("ne")
-    __float__ = __int__ = __index__ = __round__ = _refusal(
-        "this would fix a value that changes from step to step; leave out float(), int() and "
-        "range(), and write the arithmetic with operators, min and max, such as x ** 0.5"
+    __ge__, __eq__, __ne__ = _operator("ge"), _equality("eq"), _equality("ne")
+    __float__ = __int__ = __index__ = __round__ = __hash__ = _refusal(
+        "this would fix a value that can change from step to step; write it with operators and "
+        "comparisons, as in x ** 0.5 or `if state.step <= 2:`, and give range() a literal"
     )
     __getitem__ = __setitem__ = __iter__ = __len__ = _refusal(
         "a tensor cannot be indexed in a rule; write torch.where(mask, a, b)"
