@@ -29,7 +29,7 @@ from tests.rules.catalogue import dealt, matrices
 @pytest.mark.parametrize(("entry", "dtype"), dealt([F32, BF16, F16, F64], 2), ids=str)
 def test_it_follows_the_master_weights_and_changes_nothing_else(entry, dtype):
     optimizer, plain = entry(matrices(dtype), ema_decay=0.5), entry(matrices(dtype))
-    averages = [param.detach().double() for param in parameters(optimizer)]
+    averages = [param.detach().to(F64, copy=True) for param in parameters(optimizer)]
     assert bits(optimizer.ema_weights()) == bits(optimizer.master_weights())
     for seed, decay in enumerate([0.5, 0.9, 1.0, 0.0, 0.25]):
         optimizer.param_groups[0]["ema_decay"] = decay

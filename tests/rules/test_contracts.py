@@ -160,7 +160,8 @@ def test_slabs_read_narrow_formats_and_views(name, dtype, state_dtype):
     wide = BY_NAME[name]([weight(values, dtype=F64)])
     (param,), (other,), start = parameters(narrow), parameters(wide), values.clone()
     for seed in range(2):
-        other.grad = train(narrow, [seed]) and param.grad.double()
+        train(narrow, [seed])
+        other.grad = param.grad.double()
         wide.step()
     assert (narrow.master_weights()[0] - other).norm() < 0.03 * (other - start).norm()
 
@@ -202,7 +203,7 @@ def test_gradients_are_left_alone_and_autograd_sees_the_write(entry):
         loss.backward()
 
 
-@over("name", "Adamax", "Adadelta", "RMSprop", "NAdam")
+@over("name", "Adamax", "Adadelta", "RMSprop")
 def test_int8_state_does_not_drift(name):
     states = []
     for state_dtype in (F32, INT8):

@@ -59,7 +59,7 @@ def by_formula(name, table, state, grad, rows, step):
     if name == "SparseAdam":
         mean = state[0][rows] = 0.9 * state[0][rows] + 0.1 * grad
         square = state[1][rows] = 0.999 * state[1][rows] + 0.001 * grad**2
-        grad = mean / square.sqrt() * math.sqrt(1 - 0.999**step) / (1 - 0.9**step)
+        grad = mean / (square.sqrt() + 1e-8) * math.sqrt(1 - 0.999**step) / (1 - 0.9**step)
     elif name != "SGD":
         state[0][rows] += grad**2 if name == "Adagrad" else (grad**2).mean(-1, keepdim=True)
         grad = grad / state[0][rows].sqrt()

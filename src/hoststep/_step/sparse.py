@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hoststep._backends.cpu.distinct import Distinct, distinct
+from hoststep._backends.cpu.distinct import distinct
 from hoststep._backends.memory import check_backed
 from hoststep._ir import BLOCK
 from hoststep._placement.layout import dense_strides, memory_order
@@ -18,20 +18,10 @@ def _out_of_range(size: int) -> ValueError:
     return ValueError(f"its sparse gradient has an index outside 0 to {size - 1}")
 
 
-def _summed(values: Tensor, found: Distinct) -> Tensor:
-    summed = values.index_select(0, found.firsts)
-    if values.dtype.to_real().itemsize >= torch.float32.itemsize:
-        return summed.index_add_(0, found.owners, values.index_select(0, found.repeats))
-    targets, which = found.owners.unique(return_inverse=True)
-    totals = summed.index_select(0, targets).float()
-    totals.index_add_(0, which, values.index_select(0, found.repeats).float())
-    return summed.index_copy_(0, targets, totals.to(values.dtype))
-
-
 def named_entries(grad: Tensor) -> tuple[Index, Tensor]:
-    """A copy of the indices, each once, and their values.
+    """A copy of the indices, each once, and their values, in at least fp32.
 
-    Duplicates are added in the order in which they come, in at least fp32.
+    On the CPU, duplicates are added in the order in which they come.
     """
     indices, values = grad._indices(), grad.detach()._values()
     check_backed(indices, "its sparse gradient")
@@ -40,8 +30,9 @@ def named_entries(grad: Tensor) -> tuple[Index, Tensor]:
     for along, size in () if by_rows else zip(indices, sizes, strict=True):
         if len(along) and not 0 <= along.min() <= along.max() < size:
             raise _out_of_range(size)
+    precise = torch.promote_types(values.dtype, torch.float32)  # A sum can overflow fp16.
     if not grad.is_cpu:
-        grad = grad.detach().coalesce()
+        grad = grad.detach().to(precise).coalesce()
         return tuple(grad.indices().clone()), grad.values()
     flat = indices[0] if sizes else indices.new_zeros(len(values))
     for dim in range(1, len(sizes)):
@@ -50,7 +41,10 @@ def named_entries(grad: Tensor) -> tuple[Index, Tensor]:
     if found is None:
         raise _out_of_range(math.prod(sizes))
     index = (found.numbers,) if by_rows else tuple(indices.index_select(1, found.firsts))
-    return index, (_summed(values, found) if len(found.repeats) else values).resolve_conj()
+    if len(found.repeats):
+        totals, repeats = (values.index_select(0, at) for at in (found.firsts, found.repeats))
+        values = totals.to(precise).index_add_(0, found.owners, repeats.to(precise))
+    return index, values.resolve_conj().to(precise)
 
 
 @dataclass(frozen=True)

@@ -38,11 +38,21 @@ from hoststep._step.binding import bind, run_once
 _SLAB_ELEMENTS = 1 << 18
 """What is reduced is computed this much at a time, so that torch finds it in the cache."""
 _OPERATIONS = OPERATIONS | {"sqrt": torch.sqrt}
+_LEAVES = ("input", "tensor_sum", "reduce", "torch_call")
+
+
+def _sum(values: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    """torch shares a lone sum among its threads, which changes the bits. Of two, it shares none."""
+    if values.numel() > math.prod(values.shape[dim] for dim in dims):
+        return values.sum(dims, keepdim)
+    return values.expand(2, *values.shape).sum([dim + 1 for dim in dims], keepdim)[0]
+
+
 _REDUCTIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "sum": (torch.sum, torch.add),
+    "sum": (_sum, torch.add),
     "amax": (torch.amax, torch.maximum),
 }
-_LEAVES = ("input", "tensor_sum", "reduce", "torch_call")
+"""Each kind, with what joins two of its partial results."""
 
 
 def _calls(roots: Sequence[Value], arms: Callable[[Value], Sequence[Value]]) -> set[Value]:
