@@ -21,6 +21,7 @@ _CONSEQUENCES = {
     "max_grad_norm": "clip each shard by its own norm",
     "skip_nonfinite": "skip some shards and step the others",
     "undo": "roll back only one shard",
+    "ema_decay": "average flat copies of the weights, which ema_applied() cannot put in the model",
 }
 
 
@@ -37,6 +38,7 @@ _ZERO = _Engine(
         "max_grad_norm": '"gradient_clipping" in its config',
         "skip_nonfinite": 'the overflow check of the "fp16" or "bf16" section of its config',
         "undo": "engine.save_checkpoint() and load_checkpoint()",
+        "ema_decay": "torch.optim.swa_utils.AveragedModel, or FSDP2 or DDP",
     },
 )
 _ZERO_REDUNDANCY = _Engine(
@@ -102,6 +104,8 @@ def check_flat_shards(slots: Iterable[tuple[Tensor, Storage]], options: Mapping[
     for storage in set(storages):
         if storage.trace.sums or storage.trace.reads_shape or storage.staged:
             _refuse(engine, "layers", storage.rule.name)
+        if storage.averaged:
+            _refuse(engine, "ema_decay", "ema_decay")
         narrow = storage.state_dtype not in (None, torch.float32)
         if narrow and engine is _ZERO and getattr(_calling_zero(), "swap_optimizer", False):
             raise ValueError(
