@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -40,3 +41,11 @@ def test_trainer_lowers_distilgpt2s_held_out_loss():
     output = _python(EXAMPLES / "trainer_distilgpt2.py", "--steps", 3)
     before, after = re.search(r"held-out loss: (\S+) before, (\S+) after", output).groups()
     assert float(after) < float(before) - 0.05
+
+
+@pytest.mark.parametrize("name", ["cautious_adamw", "ademamix", "recommender"])
+def test_a_small_example_learns(name, capsys):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    before, after = re.search(r"held-out loss: (\S+) before, (\S+) after", output).groups()
+    assert float(after) < 0.2 * float(before)

@@ -1,11 +1,13 @@
 """FSDP2 and other DTensors, on real ranks, against one process."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -31,6 +33,7 @@ from tests.engines.training import (
     train,
     whole,
 )
+from tests.rules.catalogue import BY_NAME
 
 
 def _with_tensor_parallelism(model):
@@ -50,7 +53,8 @@ SHARDINGS = {
 def _beside_one_process(model, name, options):
     """Trains `model`, and whole copies of its weights on the same gradients."""
     copies = [nn.Parameter(whole(param)) for param in model.parameters()]
-    sharded, single = (build(name, params, **options) for params in (model.parameters(), copies))
+    make = partial(build, name) if isinstance(name, str) else name
+    sharded, single = (make(params, **options) for params in (model.parameters(), copies))
     for step in range(3):
         loss_on(model, step, 0).backward()
         for param, copy in zip(model.parameters(), copies, strict=True):
@@ -308,14 +312,61 @@ def _refusals():
         optimizer.step()
     assert_equal(whole(param), torch.ones(2))
 
-    partial = nn.Parameter(DTensor.from_local(torch.ones(2), mesh(), [Partial()]))
-    partial.grad = DTensor.from_local(torch.ones(2), mesh(), [Partial()])
+    unreduced = nn.Parameter(DTensor.from_local(torch.ones(2), mesh(), [Partial()]))
+    unreduced.grad = DTensor.from_local(torch.ones(2), mesh(), [Partial()])
     with pytest.raises(ValueError, match="Partial"):
-        hoststep.AdamW([partial]).step()
+        hoststep.AdamW([unreduced]).step()
 
 
 def test_what_cannot_be_sharded_is_refused(ranks):
     ranks.run(2, _refusals)
+
+
+@hoststep.optimizer(mean=hoststep.State())
+def Normalised(weight, grad, state, *, lr=0.02):
+    state.mean = 0.5 * state.mean + grad - grad.mean()
+    agreeing = (weight * grad > 0).sum() / weight.numel()
+    return weight - lr * state.mean * (agreeing + weight.norm() / weight.shape[0])
+
+
+WHOLE_ONLY = ["Adafactor", "Muon", "RowwiseAdagrad", "Staged"]
+RULES = {name: entry for name, entry in BY_NAME.items() if name not in OPTIMIZERS + WHOLE_ONLY}
+RULES["Normalised"] = Normalised
+
+
+def _rule_as_in_one_process(name):
+    model = shard(make_model())
+
+    def make(params, **options):
+        optimizer = RULES[name](params, **options)
+        if not isinstance(params, list):  # It makes the state at lr=0, and some starts at lr.
+            get_optimizer_state_dict(model, optimizer)
+        return optimizer
+
+    sharded, single = _beside_one_process(model, make, {"ema_decay": 0.5})
+    assert_close(snapshot(sharded), snapshot(single))
+    assert_close(list(map(whole, sharded.ema_weights())), single.ema_weights())
+    before = snapshot(sharded)
+    with sharded.ema_applied():
+        assert_close(list(map(whole, model.parameters())), single.ema_weights())
+    assert_equal(snapshot(sharded), before)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_other_rules_and_their_averages_match_one_process(ranks, name):
+    ranks.run(2, _rule_as_in_one_process, name)
+
+
+def _needs_whole_tensors(name):
+    param = _parameter([[1.0, 1.0]] * 2, [[1.0, 2.0]] * 2)
+    with pytest.raises(ValueError, match=f"{name} needs a whole tensor"):
+        BY_NAME[name]([param]).step()
+    assert_equal(whole(param), torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("name", WHOLE_ONLY)
+def test_a_rule_that_needs_whole_tensors_is_refused_by_name(ranks, name):
+    ranks.run(2, _needs_whole_tensors, name)
 
 
 def _fsdp1_refuses(name, options, use_orig_params):

@@ -35,7 +35,10 @@ class TestTheClass:
         assert Tiger.__doc__ == "A user's rule that is one kernel."
         own = list(inspect.signature(Tiger).parameters)
         assert own[:4] == ["params", "lr", "beta", "weight_decay"]
-        assert set(own[4:]) == set(inspect.signature(hoststep.Lion).parameters) - {*own[:4], "betas"}
+        assert set(own[4:]) == set(inspect.signature(hoststep.Lion).parameters) - {
+            *own[:4],
+            "betas",
+        }
 
     def test_state_is_stored_under_the_declared_names_and_shapes(self):
         extents = "element", "row", "column", "tensor"

@@ -137,7 +137,10 @@ def test_the_average_moves_in_rows_that_are_not_named():
 def test_against_torch(name, dtype, options, form):
     param = weight(torch.randn((30,) if form == "vector" else (30, 6)), dtype=dtype)
     (other,) = copies([param])
-    ours, theirs = build(name, [param], **options), getattr(torch.optim, name)([other], 0.1, **options)
+    ours, theirs = (
+        build(name, [param], **options),
+        getattr(torch.optim, name)([other], 0.1, **options),
+    )
     for rows in filter(None, LOOKUPS):
         param.grad = sparse(param, [rows, [r % 6 for r in rows]] if form == "elements" else rows)
         other.grad = param.grad.clone()
