@@ -88,7 +88,7 @@ def _var(
     correction: Any = None,
 ) -> Any:
     if isinstance(dim, bool):  # torch's older spelling, x.var(False).
-        dim, unbiased = None, dim
+        return _var(input, None, dim)
     count = _count(input.run, _reduced_dims(input, dim, keepdim))
     squares = (input - _mean(input, dim, True)).square()
     return _sum(squares, dim, keepdim) / (count - (unbiased if correction is None else correction))
