@@ -51,6 +51,12 @@ def test_sparse_rows():
     assert_near(two_sparse_steps(hoststep.SGD, momentum=0.5), [0.7, 0.8, 1])
 
 
+def test_a_vector_or_a_scalar_is_one_row():
+    params = [weight([1.0, 1.0], [1.0, 7.0]), weight(1.0, 3)]
+    hoststep.RowwiseAdagrad(params, lr=0.1).step()
+    assert_near(torch.hstack(params), [0.98, 0.86, 0.9])
+
+
 def test_one_sum_a_row():
     param = weight([[1.0, 1.0]], [[1.0, 7.0]])
     optimizer = hoststep.RowwiseAdagrad([param], lr=0.1)

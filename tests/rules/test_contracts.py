@@ -211,3 +211,15 @@ def test_int8_state_does_not_drift(name):
         states.append(moments_of(train(optimizer, range(2000))))
     for key, value in states[0].items():
         assert 0.95 < states[1][key].abs().mean() / value.abs().mean() < 1.05, key
+
+
+@every_entry
+def test_the_step_inside_backward_gives_the_same_bits(entry):
+    inside, after = entry(matrices()), entry(matrices())
+    for _ in range(2):
+        with inside.step_in_backward():
+            sum(param.sin().sum() for param in parameters(inside)).backward()
+        sum(param.sin().sum() for param in parameters(after)).backward()
+        after.step()
+        after.zero_grad()
+    assert snapshot(inside) == snapshot(after)

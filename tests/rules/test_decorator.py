@@ -165,6 +165,20 @@ class TestNothingIsFrozen:
             with pytest.warns(RuntimeWarning, match="make that value an option"):
                 assert path(optimizer, 2) == [3, 3]
 
+    @pytest.mark.filterwarnings("error")
+    def test_values_that_only_share_a_name_or_a_dict_with_its_own(self, monkeypatch):
+        config = {"rate": 2.0}
+
+        @hoststep.optimizer()
+        def Counting(weight, grad, state):
+            return weight - config["rate"] * state.step * grad
+
+        optimizer = Counting([weight([0.0], 1)])
+        for step in range(1, 4):
+            monkeypatch.setitem(globals(), "step", step)
+            config["step"] = step
+            assert path(optimizer, 1) == [2 * step]
+
 
 class TestTorchCall:
     def test_it_runs_only_in_the_branch_that_is_taken(self):
@@ -186,8 +200,11 @@ class TestTorchCall:
 
     @pytest.mark.parametrize(
         ("function", "advice"),
-        [(torch.sum, "weight's shape"), (torch.Tensor.tolist, "weight's shape")]
-        + [(torch.Tensor.neg_, r"x\.clone\(\)")],
+        [
+            (torch.sum, "weight's shape"),
+            (torch.Tensor.tolist, "weight's shape"),
+            (torch.Tensor.neg_, r"x\.clone\(\)"),
+        ],
     )
     def test_a_call_that_breaks_its_terms_changes_nothing(self, function, advice):
         stage = hoststep.torch_call(function)

@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 from hoststep._ir import Type
 from hoststep._kernels.state import State
-from hoststep._kernels.tracing.surroundings import outside_values, with_stand_ins
+from hoststep._kernels.tracing.surroundings import attributes_in, outside_values, with_stand_ins
 from hoststep._kernels.tracing.trace import NUMBER, Trace, trace
 from hoststep._kernels.tracing.traced import RuleError
 
@@ -17,7 +17,6 @@ Sparse = Literal["refused", "named rows", "named rows, if stateless"]
 """What a sparse gradient updates."""
 Switches = tuple[tuple[str, frozenset[str]], ...]
 """Options that leave some state unused while they are zero, each with that state."""
-_FIXED = (bool, float, str, type(None))
 
 
 def form_of(value: Any) -> Any:
@@ -36,17 +35,33 @@ def numbers_in(name: str, value: Any) -> Iterator[tuple[str, float]]:
             yield from numbers_in(f"{name}[{place}]", part)
 
 
-@dataclass(frozen=True, eq=False)
+def _objects_in(form: Any) -> Iterator[Any]:
+    if type(form) is tuple:
+        for part in form:
+            yield from _objects_in(part)
+    elif form is not NUMBER and not isinstance(form, bool | float | str | None):
+        yield form
+
+
+_Key = tuple[tuple[tuple[str, Any], ...], int, Type]
+"""What a trace is for: the forms of the options, the weight's dimensions, and the arithmetic."""
+
+
+@dataclass(eq=False)
 class Rule:
     function: Callable[..., Any]
     states: Mapping[str, State]
     sparse: Sparse = "refused"
     sealed: bool = False
     """It is known to read nothing that can change, and to give the same at every run."""
-    _traces: dict[tuple[Any, ...], Trace] = field(default_factory=dict)
-    _known_switches: dict[tuple[Any, ...], Switches] = field(default_factory=dict)
-    _watched: dict[Any, tuple[tuple[Any, ...], int]] = field(default_factory=dict)
-    """Each option's values, and how often they have changed."""
+
+    def __post_init__(self) -> None:
+        self._traces: dict[_Key, Trace] = {}
+        self._switches: dict[_Key, Switches] = {}
+        self._readers: dict[Any, None] = {self.function: None}
+        """It, and the options that are functions or objects. All of them lead to other values."""
+        self._values: tuple[Any, ...] = ()
+        self._changes = 0
 
     @property
     def name(self) -> str:
@@ -62,37 +77,32 @@ class Rule:
         place = f'File "{code.co_filename}", line {code.co_firstlineno}'
         return RuleError(f"{self.name}: {problem}\n  {place}")
 
-    def outside(self) -> tuple[Any, ...]:
-        """The values that it reads from outside itself, now."""
+    def outside(self) -> tuple[int, ...]:
+        """Differs from the last call's if a value from outside has changed what the rule does."""
         if self.sealed:
             return ()
-        for option, (values, changes) in list(self._watched.items()):
-            if (now := self._values_of(option)) != values:
-                self._watched[option] = now, changes + 1
-        return *outside_values(self.function), sum(n for _, n in self._watched.values())
+        values = outside_values(tuple(self._readers), attributes_in(self.function.__code__), -1)
+        if values != self._values:
+            if not all(map(self._still_holds, list(self._traces))):
+                self._traces, self._switches, self._changes = {}, {}, self._changes + 1
+            self._values = values
+        return (self._changes,)
 
-    def _watch(self, form: Any) -> None:
-        """An option that is a function or an object leads to values of its own."""
-        if type(form) is tuple:
-            for part in form:
-                self._watch(part)
-        elif not isinstance(form, _FIXED) and form is not NUMBER and form not in self._watched:
-            self._watched[form] = self._values_of(form), 0
+    def _still_holds(self, key: _Key) -> bool:
+        forms, ndim, type = key
+        with contextlib.suppress(Exception):  # The next trace will raise it.
+            now = trace(with_stand_ins(self.function), self.states, dict(forms), ndim, type)
+            return now.computes_as(self._traces[key])
+        return False
 
-    def _values_of(self, option: Any) -> tuple[Any, ...]:
-        return outside_values(option, self.function.__code__.co_names)
-
-    def _trace(
-        self, forms: dict[str, Any], ndim: int, type: Type, outside: tuple[Any, ...]
-    ) -> Trace:
-        key = *forms.values(), ndim, type, outside
+    def _trace(self, forms: dict[str, Any], ndim: int, type: Type) -> Trace:
+        key = tuple(forms.items()), ndim, type
         if key not in self._traces:
-            self._watch(tuple(forms.values()))
+            self._readers |= dict.fromkeys(_objects_in(tuple(forms.values())))
             function = with_stand_ins(self.function)
             first = trace(function, self.states, forms, ndim, type)
-            if (
-                not self.sealed
-                and trace(function, self.states, forms, ndim, type).roots != first.roots
+            if not (
+                self.sealed or trace(function, self.states, forms, ndim, type).computes_as(first)
             ):
                 raise self.mistake(
                     "it gives another result each time it runs, and a kernel would repeat one of "
@@ -102,23 +112,22 @@ class Rule:
             self._traces[key] = first
         return self._traces[key]
 
-    def _switches(self, forms: dict[str, Any], *rest: Any) -> Switches:
-        general, found = self._trace(forms, *rest), []
+    def _find_switches(self, forms: dict[str, Any], ndim: int, type: Type) -> Switches:
+        general, found = self._trace(forms, ndim, type), []
         for name in (name for name, form in forms.items() if form is NUMBER and general.uneven):
             with contextlib.suppress(Exception):  # The rule may have no meaning with it at zero.
-                unused = general.states.keys() - self._trace(forms | {name: 0.0}, *rest).states
+                unused = general.states.keys() - self._trace(forms | {name: 0.0}, ndim, type).states
                 found += [(name, frozenset(unused))] if unused else []
         return tuple(found)
 
-    def trace(
-        self, options: Mapping[str, Any], ndim: int, type: Type, outside: tuple[Any, ...] = ()
-    ) -> tuple[Trace, Switches]:
+    def trace(self, options: Mapping[str, Any], ndim: int, type: Type) -> tuple[Trace, Switches]:
+        self.outside()  # It drops the traces that no longer hold.
         forms = {name: form_of(options[name]) for name in self.parameters}
         if "maximize" in forms:  # The gradient arrives negated.
             forms["maximize"] = False
-        key = *forms.values(), ndim, type, outside
-        if key not in self._known_switches:
-            self._known_switches[key] = self._switches(forms, ndim, type, outside)
-        switches = self._known_switches[key]
+        key = tuple(forms.items()), ndim, type
+        if key not in self._switches:
+            self._switches[key] = self._find_switches(forms, ndim, type)
+        switches = self._switches[key]
         off = {name: 0.0 for name, _ in switches if options[name] == 0}
-        return self._trace(forms | off, ndim, type, outside), switches
+        return self._trace(forms | off, ndim, type), switches

@@ -130,16 +130,12 @@ def precise_dtype(param: Tensor) -> torch.dtype:
     return torch.float64 if param.dtype.to_real() is torch.float64 else torch.float32
 
 
-def storage_for(
-    param: Tensor, rule: Rule, options: Mapping[str, Any], outside: tuple[Any, ...] = ()
-) -> Storage:
+def storage_for(param: Tensor, rule: Rule, options: Mapping[str, Any]) -> Storage:
     if param.dtype not in WEIGHT_DTYPES:
         names = ", ".join(str(dtype).removeprefix("torch.") for dtype in WEIGHT_DTYPES)
         raise TypeError(f"its dtype is {param.dtype}, but must be one of {names}")
     precise = precise_dtype(param)
-    trace, switches = rule.trace(
-        options, param.dim(), F64 if precise is torch.float64 else F32, outside
-    )
+    trace, switches = rule.trace(options, param.dim(), F64 if precise is torch.float64 else F32)
     weight = weight_format(param.dtype.to_real(), options["rounding"])
     averaged = options["ema_decay"] is not None
     return _storage(rule, trace, switches, weight, precise, options["state_dtype"], averaged)

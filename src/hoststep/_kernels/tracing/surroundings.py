@@ -1,8 +1,9 @@
 """What a rule reads besides its arguments: helper functions, modules and outside variables."""
 
 import contextlib
+import dis
 import functools
-from collections.abc import Iterator
+import math
 from numbers import Number
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -14,11 +15,22 @@ _DEEPEST = 4
 _LARGEST_ARRAY = 1024
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+@functools.cache
+def _names(code: CodeType, *opnames: str) -> tuple[str, ...]:
+    names = [i.argval for i in dis.get_instructions(code) if i.opname in opnames]
     for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names(inner)
+        names += _names(inner, *opnames) if isinstance(inner, CodeType) else ()
+    return tuple(dict.fromkeys(names))
+
+
+def _globals(function: FunctionType) -> dict[str, Any]:
+    """Those that it reads."""
+    scope = function.__globals__
+    return {name: scope[name] for name in _names(function.__code__, "LOAD_GLOBAL") if name in scope}
+
+
+def attributes_in(code: CodeType) -> tuple[str, ...]:
+    return _names(code, "LOAD_ATTR", "LOAD_METHOD")
 
 
 def _home(thing: FunctionType | ModuleType) -> str:
@@ -54,7 +66,7 @@ def with_stand_ins(root: Any) -> Any:
         cells = tuple(CellType() for _ in thing.__closure__ or ())
         copy = FunctionType(thing.__code__, scope, None, thing.__defaults__, cells)
         copy.__kwdefaults__, copies[id(thing)] = thing.__kwdefaults__, copy
-        scope.update({name: adapt(scope[name]) for name in _names(thing.__code__) if name in scope})
+        scope.update({name: adapt(value) for name, value in _globals(thing).items()})
         for cell, original in zip(cells, thing.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # An empty cell.
                 cell.cell_contents = adapt(original.cell_contents)
@@ -66,8 +78,7 @@ def with_stand_ins(root: Any) -> Any:
 def _parts(thing: Any, names: tuple[str, ...]) -> tuple[list[Any], tuple[str, ...]]:
     """What a thing leads to, and the attributes that may be asked of those."""
     if isinstance(thing, FunctionType):
-        names = tuple(dict.fromkeys(_names(thing.__code__)))
-        parts = [thing.__globals__[name] for name in names if name in thing.__globals__]
+        parts, names = list(_globals(thing).values()), attributes_in(thing.__code__)
         parts += [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
         for cell in thing.__closure__ or ():
             with contextlib.suppress(ValueError):
@@ -81,14 +92,14 @@ def _parts(thing: Any, names: tuple[str, ...]) -> tuple[list[Any], tuple[str, ..
     if isinstance(thing, list | tuple | dict):
         return list(thing.values() if isinstance(thing, dict) else thing), names
     if hasattr(type(thing), "tolist") and hasattr(type(thing), "shape"):
-        small = functools.reduce(int.__mul__, thing.shape, 1) <= _LARGEST_ARRAY
+        small = math.prod(thing.shape) <= _LARGEST_ARRAY
         return [thing.tolist()] if small else [], ()
     found = (getattr(thing, name, None) for name in (*names, "__call__", "forward"))
     return [part for part in found if part is not None], names
 
 
 def outside_values(thing: Any, names: tuple[str, ...] = (), depth: int = 0) -> tuple[Any, ...]:
-    """The plain values that a function can reach by name. A trace holds while they stay."""
+    """The plain values that a function may read. While they stay, its traces hold."""
     if isinstance(thing, (*_PLAIN, Number)):
         return (thing if thing == thing else "nan",)
     thing = undecorated(thing)

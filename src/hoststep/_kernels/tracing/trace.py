@@ -54,6 +54,9 @@ class Trace:
         fault = 0 if self.fault is _NO_FAULT else int(work_out(self.fault, numbers))
         return copy.copy(self.errors[fault - 1]) if fault else None
 
+    def computes_as(self, other: "Trace") -> bool:
+        return (self.weight, self.states, self.fault) == (other.weight, other.states, other.fault)
+
     @cached_property
     def roots(self) -> tuple[Value, ...]:
         return self.weight, *self.states.values()
