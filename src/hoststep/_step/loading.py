@@ -199,7 +199,7 @@ def load_states(
     for group, param, saved, name in claimed:
         saved_group, own = checkpoint["param_groups"][group], live.get(param, {})
         with Naming(f"cannot load the checkpoint: {name}"):
-            storage = storage_for(param, rule, options[group], rule.outside())
+            storage = storage_for(param, rule, options[group])
             of_rule = {option: options[group][option] for option in rule.parameters}
             begun = holds_any(saved, storage.trace.states)
             check_is_ours(saved, saved_group, rule.states, of_rule, begun)

@@ -31,7 +31,6 @@ class Mended:
         table: Table[ParameterSlot],
         states: States,
         rule: Rule,
-        outside: tuple[Any, ...],
         ordinals: Ordinals,
         offload: Offload | None,
         verdict: int,
@@ -40,7 +39,7 @@ class Mended:
         """`verdict` is that of the table's last probe. `retained` says that the ordinals are."""
         self.table, self.states, self._offload = table, states, offload
         self.trip: Trip | None = None
-        self._rule, self._outside, self._ordinals = rule, outside, ordinals
+        self._rule, self._ordinals = rule, ordinals
         self.given: Given = [None] * len(table.slots)
         self.gradients: dict[int, Gradient] = {}
         self.new_states: dict[int, StateDict] = {}
@@ -83,7 +82,7 @@ class Mended:
         return [i for i in active if self.given[i] is None or not self.table.slots[i].watches]
 
     def _storage(self, slot: ParameterSlot) -> Storage:
-        return storage_for(slot.weight, self._rule, slot.group.current(), self._outside)
+        return storage_for(slot.weight, self._rule, slot.group.current())
 
     def _mend(self, needy: Sequence[int]) -> None:
         unseen = {index for index in needy if index not in self.gradients}

@@ -126,7 +126,7 @@ class HostOptimizer(Optimizer):
             if isinstance(p, Tensor) and p.requires_grad and p.dtype in WEIGHT_DTYPES
         )
         for param in {param.dim(): param for param in trained}.values():
-            trace = storage_for(param, self._rule, options, self._rule.outside()).trace
+            trace = storage_for(param, self._rule, options).trace
             try:
                 error = trace.error_for(numbers)
             except KeyError:  # It depends on the step or the weight, so the step will tell.
@@ -347,7 +347,7 @@ class HostOptimizer(Optimizer):
         """Creates the state now, in shared memory, for training from several processes."""
 
         def share(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> None:
-            storage = storage_for(param, self._rule, options, self._rule.outside())
+            storage = storage_for(param, self._rule, options)
             self.state[param] = state = conformed(param, state, storage, options)
             for key in (*(buffer.name for buffer in storage.buffers), *storage.lines):
                 state[key].share_memory_()

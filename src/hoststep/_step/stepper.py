@@ -128,7 +128,7 @@ class Stepper:
         written: list[Tensor] = []
         verdict = table.probe(None, states if isinstance(states, dict) else {}, None, held, written)
         if verdict or self.whole["undo"] or self.offload:
-            known = self._rule, self._outside, self.ordinals, self.offload
+            known = self._rule, self.ordinals, self.offload
             return Mended(table, states, *known, verdict, retained=True)
         table.bump(written)
         if faulty := table.launch(Work.STEP, *factors):
@@ -150,7 +150,7 @@ class Stepper:
                 for options in [self._options.read(group, in_group(index))]
                 for param in group["params"]
                 if param.requires_grad and param.dtype in WEIGHT_DTYPES
-                for buffer in storage_for(param, self._rule, options, self._outside).buffers
+                for buffer in storage_for(param, self._rule, options).buffers
             )
 
         self.offload = self.offload or Offload()
@@ -258,7 +258,7 @@ class Stepper:
     ) -> None:
         offload, empty, step = self.offload, not states, None
         try:
-            step = Mended(table, states, self._rule, self._outside, self.ordinals, offload, verdict)
+            step = Mended(table, states, self._rule, self.ordinals, offload, verdict)
             if empty and engines.is_only_making_state():
                 for slot in table.slots:
                     updating.adopt_state(step, slot)
