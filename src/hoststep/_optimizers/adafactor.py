@@ -72,9 +72,11 @@ def Adafactor(
     if weight.dim() > 1:
         rows = state.row_var = torch.lerp(state.row_var, square.mean(-1, keepdim=True), rate)
         columns = state.col_var = torch.lerp(state.col_var, square.mean(-2, keepdim=True), rate)
-        variance = rows / rows.mean(-2, keepdim=True).clamp(min=least) * columns
+        # The roots are taken before the product, so the kernels divide nothing.
+        scale = (rows / rows.mean(-2, keepdim=True).clamp(min=least)).rsqrt() * columns.rsqrt()
     else:
-        variance = state.variance = torch.lerp(state.variance, square, rate)
-    direction = grad / variance.clamp(min=least * least).sqrt()
+        state.variance = torch.lerp(state.variance, square, rate)
+        scale = state.variance.rsqrt()
+    direction: Tensor = grad * scale.clamp(max=1 / least if least else math.inf)
     size = _rms(weight).clamp(min=eps[1]) * min(lr, state.step**-0.5)
     return weight * (1 - lr * weight_decay) - size / (_rms(direction) / d).clamp(min=1) * direction

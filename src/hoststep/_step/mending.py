@@ -13,7 +13,7 @@ from hoststep._placement.offload.trip import Trip
 from hoststep._step import engines, gradient, sharding
 from hoststep._step.gradient import Gradient
 from hoststep._step.ordinals import Ordinals
-from hoststep._step.parameter import ParameterSlot, owns_its_memory
+from hoststep._step.parameter import ParameterSlot
 from hoststep._step.probe.records import Verdict
 from hoststep._step.state import conformed
 from hoststep._step.storage import ORDINAL_KEY, StateDict, States, Storage, storage_for
@@ -51,7 +51,15 @@ class Mended:
         self._held: list[Any] = []
         self.written: list[Tensor] = []
 
-        needy = table.differing() if verdict & Verdict.DIFFERS else []
+        try:
+            self._settle(table.differing() if verdict & Verdict.DIFFERS else [])
+        except BaseException:
+            for index in self._built:  # Or the next step would pass what this one has refused.
+                table.slots[index].forget()
+            raise
+
+    def _settle(self, needy: Sequence[int]) -> None:
+        table, states = self.table, self.states
         while True:
             self._mend(needy)
             self._held, self.written = [], []
@@ -64,8 +72,7 @@ class Mended:
                 break
         self.active = table.active()
         self.waves = table.untangle(self.given) if verdict & Verdict.TANGLED else [self.active]
-        if self._built:
-            built = [table.slots[index] for index in self._built]
+        if built := [table.slots[index] for index in self._built]:
             engines.check_flat_shards(
                 ((slot.weight, slot.storage) for slot in built), built[0].group.read
             )
@@ -95,7 +102,9 @@ class Mended:
                 continue
             slot = self.table.slots[index]
             with Naming(slot.name):
-                if index not in unseen or not self._may_still_fit(slot, self.gradients[index]):
+                if index not in unseen or not slot.may_fit(
+                    self.gradients[index], self.state_of(slot)
+                ):
                     self._build(index)
                 self.given[index] = slot.tensors(
                     self._weights[index], self.gradients[index].values, self.state_of(slot)
@@ -138,20 +147,6 @@ class Mended:
         for index, param in zip(slots, params, strict=True):
             self._weights[index], grad = self.trip.on_host(param)
             self.gradients[index] = self.gradients[index]._replace(values=grad)
-
-    def _may_still_fit(self, slot: ParameterSlot, found: Gradient) -> bool:
-        state = self.state_of(slot)
-        return (
-            slot.watches is not None
-            and found.selection is None
-            and found.named is None
-            and isinstance(state, dict)
-            and 0 < slot.keys_in_state == len(state)
-            and (
-                not slot.trades
-                or all(owns_its_memory(state.get(b.name)) for b in slot.storage.buffers)
-            )
-        )
 
     def _build(self, index: int) -> None:
         slot = self.table.slots[index]

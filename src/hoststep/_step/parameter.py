@@ -80,6 +80,16 @@ def _suits(backup: Tensor, tensor: Tensor) -> bool:
     return alike and memory_order(backup) == memory_order(tensor)
 
 
+def _outline(gradient: Gradient, state: StateDict) -> tuple[object, ...]:
+    """What a slot depends on that its watches do not hold."""
+    return len(state), gradient.values.dtype, gradient.selection is None, gradient.named is None
+
+
+def _check_gradient(values: Tensor) -> None:
+    check_addressable(values, "grad")
+    check_backed(values, "grad")
+
+
 class ParameterSlot(Slot):
     storage: Storage
     split: sharding.Split | None = None
@@ -92,8 +102,7 @@ class ParameterSlot(Slot):
     That saves writing both. Weights cannot trade, as models hold views of them.
     """
     may_trade = True
-    keys_in_state = 0
-    """The size of the state dict that it was built for. Zero if it was built for one step only."""
+    _built_for: tuple[object, ...] = ()
 
     def __init__(self, name: str, weight: Tensor, group: Group, position: int) -> None:
         super().__init__(name, weight)
@@ -159,8 +168,7 @@ class ParameterSlot(Slot):
             own[place] = size
         numbers, buffers = Numbers(formulas, self.group.numbers, own), 2 + len(storage.buffers)
         if self.stages:
-            check_addressable(grad, "grad")
-            check_backed(grad, "grad")
+            _check_gradient(grad)
             whole_grad = raw(grad).new_empty(()).expand(written[0].shape)
             check(
                 update_kernel(replace(update, undo=False, masked=False)),
@@ -191,7 +199,7 @@ class ParameterSlot(Slot):
         ]
         measured = options["max_grad_norm"] is not None or options["skip_nonfinite"]
         found_natively = weight is param and not (by_python or self.trades)
-        self.keys_in_state = len(state) if selection is None and named is None else 0
+        self._built_for = _outline(gradient, state)
         special = options["undo"] or not found_natively
         self.fill(
             watches,
@@ -200,6 +208,18 @@ class ParameterSlot(Slot):
             len(state) * found_natively,
             special,
         )
+
+    def may_fit(self, gradient: Gradient, state: StateDict) -> bool:
+        """Whether the probe can tell. If so, it now expects as many sparse rows as there are."""
+        if not self.watches or _outline(gradient, state) != self._built_for:
+            return False
+        if gradient.selection is not None:
+            _check_gradient(values := gradient.values)
+            weight, grad, *others = self.watches.each
+            watches = [weight, grad._replace(form=Form.of(values)), *others]
+            self.fill(watches, self.row, self.norm_row and norm_row(raw(values)), special=True)
+        buffers = self.storage.buffers if self.trades else ()
+        return all(owns_its_memory(state.get(buffer.name)) for buffer in buffers)
 
     def refuse(self, state: StateDict) -> NoReturn:
         """Raises the fault that its formulas have found."""
