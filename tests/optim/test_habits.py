@@ -240,6 +240,8 @@ class TestCases:
 def overshoot(optimizer):
     group = optimizer.param_groups[0]
     group |= dict.fromkeys({"lr", "weight_decay", "momentum", "dampening"} & group.keys(), -0.01)
+    if "betas" in group:
+        group["betas"] = -0.01, group["betas"][1]
 
 
 def cast_state(optimizer):
@@ -311,6 +313,15 @@ def test_a_habit_gives_torchs_result(name, habit):
                 "step": torch.tensor(0.0),
                 "sum": torch.zeros_like(param),
             }
+    assert_same_weights(train(ours, 2, 3), train(theirs, 2, 3))
+
+
+@over("change", {"momentum": 0.0}, {"dampening": 0.5})
+def test_a_warm_up_may_pass_through_what_nesterov_is_not_built_with(change):
+    ours, theirs = (build("SGD", library=by, nesterov=True) for by in (hoststep, torch.optim))
+    for optimizer in (ours, theirs):
+        optimizer.param_groups[0].update(change)
+        train(optimizer, 0, 1).param_groups[0].update(momentum=0.9, dampening=0)
     assert_same_weights(train(ours, 2, 3), train(theirs, 2, 3))
 
 

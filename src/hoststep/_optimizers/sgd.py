@@ -1,15 +1,26 @@
 """SGD."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
-from hoststep._step.options import RATE
+from hoststep._step.options import RATE, AtStart
 
 
-@builtin({"momentum_buffer": State()}, {"dampening": RATE}, sparse="named rows, if stateless")
+def _check(options: Mapping[str, Any]) -> None:
+    if options["nesterov"] and (options["momentum"] == 0 or options["dampening"] != 0):
+        raise ValueError("nesterov needs a momentum, and no dampening")
+
+
+@builtin(
+    {"momentum_buffer": State()},
+    {"dampening": RATE},
+    sparse="named rows, if stateless",
+    check=AtStart(_check),
+)
 def SGD(
     weight: Tensor,
     grad: Tensor,
@@ -42,8 +53,6 @@ def SGD(
         >>> weight.detach()
         tensor([0.9000, 0.9000])
     """
-    if nesterov and (momentum == 0 or dampening != 0):
-        raise ValueError("nesterov needs a momentum, and no dampening")
     if weight_decay != 0:
         grad = grad + weight_decay * weight
     if momentum != 0:

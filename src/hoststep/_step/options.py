@@ -54,8 +54,6 @@ class Within:
     high: float
     """The first value that is too large."""
     wanted: str
-    overshoots: bool = False
-    """A schedule may carry it below `low` during a run, where the formula still has a meaning."""
 
     def __call__(self, value: Any) -> float:
         if not self.low <= (found := number(value)) < self.high:
@@ -69,7 +67,7 @@ def above(bound: float) -> float:
 
 FINITE = Within(above(-math.inf), math.inf, "finite")
 SIZE = Within(0.0, math.inf, "finite and not negative")
-RATE = Within(-1e-12, math.inf, SIZE.wanted, overshoots=True)  # A schedule can end just below zero.
+RATE = Within(-1e-12, math.inf, SIZE.wanted)  # A schedule can end just below zero.
 FRACTION = Within(0.0, above(1.0), "from 0 to 1")
 _LOSS_SCALE = Within(2.0**-126, 2.0**126, "positive, and within the range of fp32")
 
@@ -98,7 +96,13 @@ def one_of(*choices: Any) -> Reader:
 
 
 FLAG = one_of(False, True)
-BETAS = several(*[Within(0.0, 1.0, "two numbers, each at least 0 and below 1")] * 2)
+_BETA = Within(0.0, 1.0, "two numbers, each at least 0 and below 1")
+BETAS = several(_BETA, _BETA)
+_OVERSHOT: dict[Reader, Reader] = {
+    RATE: FINITE,
+    BETAS: several(replace(_BETA, low=above(-1.0)), _BETA),
+}
+"""During a run a schedule may carry these below zero, where the formula still has a meaning."""
 
 
 def any_value(value: Any) -> Any:
@@ -183,6 +187,16 @@ def read_loss_scale(value: Any) -> float:
 
 
 @dataclass(frozen=True)
+class AtStart:
+    """A check that only new groups get, as a schedule may pass through what it refuses."""
+
+    check: Callable[[Mapping[str, Any]], None]
+
+    def __call__(self, options: Mapping[str, Any]) -> None:
+        self.check(options)
+
+
+@dataclass(frozen=True)
 class Options:
     """Those of one optimizer."""
 
@@ -194,10 +208,9 @@ class Options:
 
     def running(self) -> "Options":
         """What is accepted once training has begun."""
-        lenient = {
-            name: FINITE for name, r in self.readers.items() if getattr(r, "overshoots", False)
-        }
-        return replace(self, readers={**self.readers, **lenient})
+        readers = {name: _OVERSHOT.get(reader, reader) for name, reader in self.readers.items()}
+        check = None if isinstance(self.check, AtStart) else self.check
+        return replace(self, readers=readers, check=check)
 
     def read(self, group: Mapping[str, Any], where: str = "") -> dict[str, Any]:
         options = {
