@@ -6,7 +6,6 @@ The cases have values worked out by hand. Then each kind of habit is tried on ev
 import copy
 import gc
 import json
-import math
 import warnings
 import weakref
 from collections import defaultdict
@@ -627,11 +626,16 @@ def test_freed_or_short_storage_is_an_error_at_every_entry_point(entry, size, of
         assert bits([sound, optimizer.state[sound]]) == before
 
 
-def test_a_rollback_refuses_a_moment_that_was_freed_after_it_became_the_backup():
+def test_a_moments_storage_that_is_freed_after_it_became_the_backup():
     optimizer, param = adam(torch.ones(1 << 16), undo=True)
     storage = optimizer.state[param]["exp_avg"].untyped_storage()
     optimizer.step()
     storage.resize_(0)
     with pytest.raises(ValueError, match="freed"):
         optimizer.rollback()
-    assert math.isclose(param[0].item(), 0.8, rel_tol=1e-5)
+    assert_near(param, 0.8)
+    before = snapshot(optimizer)
+    optimizer.step()
+    assert_near(param, 0.7)
+    optimizer.rollback()
+    assert snapshot(optimizer) == before

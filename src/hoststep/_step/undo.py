@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from hoststep._backends.memory import check_backed
+from hoststep._backends.memory import check_backed, is_backed
 from hoststep._placement.checks import Naming, check_addressable, check_writable
+from hoststep._placement.layout import dense_like
 from hoststep._step import sharding
 from hoststep._step.parameter import ParameterSlot
 from hoststep._step.sparse import Selection
@@ -26,12 +27,18 @@ def _writing(tensor: Tensor) -> AbstractContextManager[object]:
 
 def trade(slot: ParameterSlot, state: StateDict) -> None:
     """Each state tensor stays the same object."""
-    first = len(slot.row.kernel.buffers) - len(slot.backups)
-    for place, (buffer, backup) in enumerate(
-        zip(slot.storage.buffers, slot.backups[1:], strict=True), first + 1
-    ):
+    for buffer, backup in zip(slot.storage.buffers, slot.backups[1:], strict=True):
         tensor = state[buffer.name]
         tensor.data, backup.data = backup.data, tensor.data
+    _point_at_backups(slot)
+
+
+def _point_at_backups(slot: ParameterSlot) -> None:
+    """After a trade they have the state's old storage, which whoever held it may have resized."""
+    first = len(slot.row.kernel.buffers) - len(slot.backups)
+    for place, backup in enumerate(slot.backups, first):
+        if not is_backed(backup, backup.data_ptr(), backup.nbytes):
+            backup.data = dense_like(backup)
         slot.row.addresses[place] = backup.data_ptr()
 
 
@@ -52,6 +59,8 @@ class Entry:
 
     @staticmethod
     def before(slot: ParameterSlot, state: StateDict, selection: Selection | None) -> "Entry":
+        if slot.trades:
+            _point_at_backups(slot)
         storage, take = slot.storage, selection.take if selection else Tensor.clone
         cells = {key: state[key].item() for key in storage.cells}
         lines = {key: take(state[key].detach()) for key in storage.lines}
