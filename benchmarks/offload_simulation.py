@@ -16,6 +16,7 @@ import torch
 
 import hoststep
 from hoststep._placement.offload import device, mirrors
+from hoststep._placement.offload.courier import Courier
 
 PCIE_4 = 25e9
 DEVICE_SECONDS_PER_BYTE = 7 / 900e9  # Snapshot and checksum make seven passes, at 900 GB/s.
@@ -54,7 +55,7 @@ class TimedDevice:
 
     def __init__(self):
         self._compute, self.download, self.upload = Stream(), Stream(), Stream()
-        self._thread = threading.local()
+        self._thread, self.courier = threading.local(), Courier(self.select)
         self.bytes_per_second = PCIE_4
         self.gradient_version = 0
         self.real_crossing = mirrors.Crossing(torch.device("cpu"))

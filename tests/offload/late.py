@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from hoststep._placement.offload import device as devices
+from hoststep._placement.offload.courier import Courier
 
 
 class Stream:
@@ -76,6 +77,7 @@ class Machine:
     def __init__(self, schedule, dropped=None):
         self._compute, self.download, self.upload = Stream(), Stream(), Stream()
         self._schedule, self._dropped, self._random = schedule, dropped, random.Random(schedule)
+        self.courier = Courier(None)
         self.waits, self.lock = set(), threading.RLock()
 
     def running_work(self):

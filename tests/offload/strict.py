@@ -24,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hoststep._placement.offload import device as devices
+from hoststep._placement.offload.courier import Courier
 from tests.offload import late
 
 aten = torch.ops.aten
@@ -72,7 +73,7 @@ class Machine(late.Machine):
 
     def __init__(self, schedule="late", dropped=None):
         super().__init__(schedule, dropped)
-        self._thread = threading.local()
+        self._thread, self.courier = threading.local(), Courier(self.select)
         self._blocks, self._freed, self._awaiting_reuse = {}, [], []
         self._pinned = set()
         self.allocated = self.peak = 0

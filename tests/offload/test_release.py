@@ -87,6 +87,16 @@ def test_a_gradient_that_is_part_of_a_graph_stays_in_it(device):
     assert second.tolist() == [6] * 3 and param.tolist() == pytest.approx([0.7] * 3)
 
 
+@pytest.mark.parametrize("before", [0, 1])
+def test_a_gradient_with_no_storage(device, before):
+    (param,) = params = ones(device, 3)
+    optimizer = released(AdamW, params, device, lr=0.1, weight_decay=0.1)
+    for _ in range(before + 1):
+        param.sgn().sum().backward()
+    optimizer.step()
+    assert param.tolist() == pytest.approx([0.99] * 3)
+
+
 def test_it_needs_offload():
     with pytest.raises(ValueError, match=r"release_grads=True.*offload=True"):
         Adam(ones("cpu", 1), release_grads=True)

@@ -10,6 +10,7 @@ from torch import nn
 from hoststep import SGD, AdamW
 from hoststep._placement.offload import buckets
 from hoststep._placement.offload import device as devices
+from hoststep._step.updating import Updating
 from tests.offload import late, strict
 from tests.offload.loops import ones
 from tests.offload.support import BUCKET, accelerator, offloaded, on_host, plain, released
@@ -69,7 +70,11 @@ def test_removing_any_wait_of_a_shipment_breaks_the_result():
         assert not all(attempt(m, s, wait)[0] for s in SCHEDULES for m in models), wait
 
 
-def test_the_host_updates_on_its_own_thread_while_backward_goes_on():
+def test_the_host_updates_on_its_own_thread_while_backward_goes_on(monkeypatch):
+    threads, run = [], Updating.run
+    monkeypatch.setattr(
+        Updating, "run", lambda self: threads.append(threading.current_thread().name) or run(self)
+    )
     with strict.Machine() as machine:
         params, uploaded = ones(strict.PLACE, *[BUCKET] * 4), threading.Event()
         optimizer, submit, seen = offloaded(SGD, params, strict.PLACE), machine.submit, []
@@ -77,14 +82,13 @@ def test_the_host_updates_on_its_own_thread_while_backward_goes_on():
         def note_uploads(stream, work, touched=()):
             submit(stream, work, touched)
             if stream is machine.upload:
-                seen.append(threading.current_thread().name)
                 uploaded.set()
 
         machine.submit = note_uploads
         params[0].register_hook(lambda _: seen.append(uploaded.wait(60)))
         with optimizer.step_in_backward():
             chain(params).backward()
-    assert True in seen and seen.count("hoststep_0") == 4
+    assert seen == [True] and threads == ["hoststep_0"] * 4
 
 
 HOW = ["step", "clip_grad_norm_", "in backward"]

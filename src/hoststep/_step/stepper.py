@@ -273,7 +273,8 @@ class Stepper:
                     updating.Updating(step, factors, self.past).run()
         finally:
             if offload:
-                offload.end_step([step.trip] if step and step.trip else [])
+                with Uninterrupted():
+                    offload.end_step([step.trip] if step and step.trip else [])
 
     def roll_back(self, states: States) -> None:
         if self.past is None:

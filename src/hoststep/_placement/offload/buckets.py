@@ -12,7 +12,7 @@ from hoststep._placement.layout import Order, dense_strides, memory_order
 BUCKET_ELEMENTS = 1 << 24
 """A multiple of BLOCK, so that a tensor's update can be divided where its buckets are.
 
-Queueing a bucket's copies takes some thirty calls into torch, which its update must outweigh.
+A bucket's update must take longer than queueing its copies does.
 """
 
 

@@ -62,6 +62,10 @@ def _rows(size: int) -> int:
     return max(1, -(-size // _ROW_BYTES))
 
 
+def _first(count: int, tensor: Tensor) -> Tensor:
+    return tensor if count >= tensor.shape[0] else tensor[:count]
+
+
 class Crossing:
     """Each method only queues work on the current stream, if the host's memory is pinned."""
 
@@ -77,7 +81,7 @@ class Crossing:
 
     def _room(self, rows: int, most_rows: int, dtype: torch.dtype) -> Tensor:
         """Always as large as it can get, or torch would cache a block for each size."""
-        return torch.empty(most_rows, _ROW_WORDS, dtype=dtype, device=self._device)[:rows]
+        return _first(rows, torch.empty(most_rows, _ROW_WORDS, dtype=dtype, device=self._device))
 
     def _room_for(self, host: Tensor, zeroed: bool) -> tuple[Tensor, Tensor]:
         """Room for `host` on the device: as whole rows of 32-bit words, and as its values."""
@@ -86,20 +90,20 @@ class Crossing:
         )
         if zeroed or host.nbytes < words.nbytes:
             words[0 if zeroed else -1 :].zero_()
-        return words, words.view(-1).view(host.dtype)[: len(host)]
+        return words, _first(host.numel(), words.view(-1).view(host.dtype))
 
     def _checksum(self, words: Tensor, result: Memory) -> None:
         """A random linear hash. A plain sum would miss a permutation, and many changes of sign.
 
         Words are half as wide as the sum, or two changes of their top bit would always cancel.
         """
-        sums = torch.empty(len(words), dtype=torch.int64, device=self._device)
-        products = self._room(len(words), self._rows_at_once, torch.int64)
-        for start in range(0, len(words), self._rows_at_once):
-            piece = words[start : start + self._rows_at_once]
-            torch.mul(piece, self._of_columns, out=products[: len(piece)])
-            torch.sum(products[: len(piece)], 1, out=sums[start : start + len(piece)])
-        total = sums.mul_(self._of_rows[: len(sums)]).sum()
+        rows, at_once = words.shape[0], self._rows_at_once
+        sums = torch.empty(rows, dtype=torch.int64, device=self._device)
+        room = self._room(rows, at_once, torch.int64)
+        for piece, part in zip(words.split(at_once), sums.split(at_once), strict=True):
+            products = _first(piece.shape[0], room)
+            torch.sum(torch.mul(piece, self._of_columns, out=products), 1, out=part)
+        total = sums.mul_(self._of_rows[:rows]).sum()
         result.tensor.copy_(total, non_blocking=result.pinned)
 
     def read(self, parts: Parts, host: Memory, checksum: Memory, copy: bool) -> None:
@@ -123,6 +127,8 @@ class Crossing:
 
     def snapshot(self, segment: Segment, form: Form, grad: Tensor) -> Tensor:
         """A copy on the device of a part of `grad`, in the order of the host's memory."""
+        if segment.stop - segment.start == grad.numel() and grad.stride() == form.strides:
+            return grad.clone().as_strided((segment.stop,), (1,))
         values = torch.empty(segment.stop - segment.start, dtype=grad.dtype, device=self._device)
         for staged, own in zip(*_pair(values, [(segment, form, grad)]), strict=True):
             staged.copy_(own)

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from hoststep._placement.offload.courier import Courier
+
 
 class Event(Protocol):
     def query(self) -> bool: ...
@@ -20,8 +22,10 @@ class Device:
         self.place = device
         if not hasattr(getattr(torch, device.type, None), "Stream"):
             raise ValueError(f"offload=True needs a device with streams, and {device} has none")
-        self._module: Any = getattr(torch, device.type)
+        module: Any = getattr(torch, device.type)
+        self._module = module
         self.pins = device.type != "cpu"
+        self.courier = Courier((lambda: module.set_device(device)) if self.pins else None)
         self.download, self.upload = self._module.Stream(device), self._module.Stream(device)
 
     def compute(self) -> Any:

@@ -30,25 +30,27 @@ class Fetch:
         self.stale: set[Train] = set()
         """Those whose gradients had changed since their early copy."""
         self._unverified: dict[Copy, tuple[Parts, Train | None]] = {}
-        for link in {train.link for train in trains}:
-            link.order(link.download, link.compute())
+        streams = {link: link.compute() for link in {train.link for train in trains}}
+        for link, stream in streams.items():
+            link.order(link.download, stream)
         for train in trains:
+            stream = streams[train.link]
             for bucket in train.buckets:
-                self._queue(bucket.weights, mirrors.parts(bucket, weight), None)
+                self._queue(bucket.weights, mirrors.parts(bucket, weight), stream, None)
                 if released is None:
-                    self._queue(bucket.grads, mirrors.parts(bucket, grad), train)
+                    self._queue(bucket.grads, mirrors.parts(bucket, grad), stream, train)
 
-    def _queue(self, copy: Copy, parts: Parts, sent_with: Train | None) -> None:
+    def _queue(self, copy: Copy, parts: Parts, stream: object, sent_with: Train | None) -> None:
         if copy.filled:
-            copy.inspect(parts)
+            copy.by_courier(copy.inspect, parts, stream)
             self._unverified[copy] = parts, sent_with
         else:
-            copy.download(parts)
+            copy.by_courier(copy.download, parts)
 
     def _verify(self, copy: Copy) -> None:
         parts, sent_with = self._unverified.pop(copy)
         if not copy.is_current():
-            copy.download(parts)
+            copy.by_courier(copy.download, parts)
             if sent_with:
                 self.stale.add(sent_with)
 

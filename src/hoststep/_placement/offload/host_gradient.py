@@ -37,7 +37,7 @@ class HostGradient:
         if self.link.is_capturing():
             raise RuntimeError("release_grads=True cannot be captured in a graph; turn one off")
         flat, pinned = self._memory
-        size, length, shipments = buckets.BUCKET_ELEMENTS, len(flat), self._shipments
+        size, length, shipments = buckets.BUCKET_ELEMENTS, flat.numel(), self._shipments
         with shipments.lock:
             self.note_write()
             self._brought_by = [

@@ -1,8 +1,10 @@
 """Host copies of weights and gradients, and the buckets that keep them current."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +29,15 @@ class Copy:
         """Whether the host holds, or will hold, the values that its checksum describes."""
         self._arrival: device.Event | None = None
         self._inspection: device.Event | None = None
+        self._handed_over: Future[None] | None = None
+
+    def by_courier(self, method: Callable[..., None], *arguments: Any) -> None:
+        """Has the courier call one of the methods below that queue work."""
+        self._handed_over = self._link.courier.hand_over(partial(method, *arguments))
+
+    def _await_courier(self) -> None:
+        if self._handed_over is not None:
+            self._handed_over.result()
 
     def download(self, parts: Parts) -> None:
         """The caller has made the download stream wait for whatever writes the tensors."""
@@ -39,6 +50,7 @@ class Copy:
 
     def wait(self) -> None:
         """Until the last download is on the host."""
+        self._await_courier()
         if self._arrival is not None:
             self._arrival.synchronize()
 
@@ -47,19 +59,21 @@ class Copy:
         self._link.submit(self._link.upload, work, _present(parts))
         self.filled = True
 
-    def inspect(self, parts: Parts) -> None:
-        """Queues a checksum of what the device holds now, on the compute stream."""
-        stream = self._link.compute()
+    def inspect(self, parts: Parts, stream: Any) -> None:
+        """Queues a checksum of what the device holds now. `stream` is the compute stream."""
         work = partial(self._crossing.read, parts, self._host, self._of_device, copy=False)
         self._link.submit(stream, work)
         self._inspection = self._link.mark(stream)
 
     def has_verdict(self) -> bool:
         """Whether `is_current` would not wait."""
+        if self._handed_over is not None and not self._handed_over.done():
+            return False
         return all(event is None or event.query() for event in (self._inspection, self._arrival))
 
     def is_current(self) -> bool:
         """Whether the host holds what `inspect` found."""
+        self._await_courier()
         assert self._inspection is not None
         self._inspection.synchronize()
         self.wait()

@@ -172,6 +172,8 @@ class Offload:
             for trip in trips:
                 trip.end()
             current = [trip for trip in trips if trip.mirrors is self._mirrors]
+            for link in self._mirrors.links.values():  # A trip may have been given up.
+                link.courier.settle()
             self._mirrors.distrust_gradients()
             if self._releasing is None:
                 tensors = {tensor for trip in current for tensor in trip.tensors}

@@ -38,7 +38,6 @@ class ReleasedGradient(Tensor):
     _weight: weakref.ref[Tensor]
 
     @staticmethod
-    @torch.inference_mode(False)
     def of(source: HostGradient, weight: Tensor) -> ReleasedGradient:
         form = source.form
         return _wrap(source, weakref.ref(weight), form.shape, form.strides, 0, form.grad_dtype)

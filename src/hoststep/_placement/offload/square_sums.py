@@ -23,6 +23,6 @@ def _row(address: int, dtype: torch.dtype, elements: int, target: str) -> Row:
 def square_sums(flats: Sequence[Tensor]) -> list[float]:
     """Each is contiguous, in memory that offload owns, and summed by one thread at a time."""
     target = requested_target()
-    rows = [_row(flat.data_ptr(), flat.dtype, len(flat), target) for flat in flats]
+    rows = [_row(flat.data_ptr(), flat.dtype, flat.numel(), target) for flat in flats]
     launch([row for row in rows if row.elements], Work.SUMS)
     return [row.sums[0] for row in rows]

@@ -65,7 +65,8 @@ class Trip:
                     bucket.weights.filled = False
                     run_stage(bucket.number)
                 for bucket in together:
-                    bucket.weights.upload(self.mirrors.parts(bucket, self._weights.get))
+                    parts = self.mirrors.parts(bucket, self._weights.get)
+                    bucket.weights.by_courier(bucket.weights.upload, parts)
 
     def select_device(self) -> None:
         """For a thread of our own."""
@@ -75,4 +76,7 @@ class Trip:
     def end(self) -> None:
         """Makes the current stream wait for the new weights."""
         for link in {train.link for train in self._fetch.trains}:
-            link.order(link.compute(), link.upload)
+            try:
+                link.courier.settle()
+            finally:
+                link.order(link.compute(), link.upload)
