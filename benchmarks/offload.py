@@ -212,7 +212,8 @@ def measure(name, clip, arguments):
 
 
 def compare(arguments):
-    context, verdicts = multiprocessing.get_context("spawn"), []
+    context, verdicts = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(["torch", "torch._dynamo"])
     print("| Optimizer | Clips | Iteration, ms | Exposed, ms | Device, GiB | Extra, GiB ", end="")
     print("| Host, GiB |\n|---|---|---|---|---|---|---|", flush=True)
     for clip in (False, True):
@@ -252,7 +253,7 @@ def main():
     parser.add_argument("--width", type=int, default=1024, help="a multiple of 64")
     parser.add_argument("--batch", type=int, default=8, help=f"sequences of {CONTEXT} tokens")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", default="", help="only contenders whose name contains this")
+    parser.add_argument("--only", default="", help="only rows whose name contains this")
     arguments = parser.parse_args()
     with torch.device("meta"):
         shapes = [p.shape for p in LanguageModel(arguments.layers, arguments.width).parameters()]
@@ -260,7 +261,7 @@ def main():
     print(f"AdamW, {millions:.0f}M bf16 weights, {torch.get_num_threads()} threads, ", end="")
     print(f"device: {arguments.device}\n", flush=True)
     if arguments.device == "simulated":
-        offload_simulation.report(shapes, arguments.rounds)
+        offload_simulation.report(shapes, arguments.rounds, arguments.only)
     else:
         compare(arguments)
         limit = 2 * max(shape.numel() for shape in shapes) / GIB + 0.5

@@ -223,7 +223,7 @@ def released_row(name, shapes, max_grad_norm, in_backward, target, rounds):
     return f"| {name} | {times} | {ratio:.2f} of {target} |"
 
 
-def report(shapes, rounds):
+def report_kept(shapes, rounds):
     print("| Gradients | Bus | Copy each way, ms | Update, ms | Step, ms | Step / slowest stage |")
     print("|---|---|---|---|---|---|")
     for max_grad_norm in (None, 1.0):
@@ -232,10 +232,19 @@ def report(shapes, rounds):
     print("\nSimulated. The target is 1.2. With max_grad_norm, no update starts before the last")
     print("gradient has arrived, so gradients that changed are copied before the pipeline begins.")
 
-    print("\n| release_grads, PCIe 4 | Backward, ms | Copy each way, ms | Update, ms ", end="")
+
+def report_released(shapes, rounds):
+    print("| release_grads, PCIe 4 | Backward, ms | Copy each way, ms | Update, ms ", end="")
     print("| Left after backward, ms | Ratio |\n|---|---|---|---|---|---|")
     for name, max_grad_norm, in_backward, target in (
         ("step_in_backward", None, True, "the update. The target is 0.15"),
         ("max_grad_norm", 1.0, False, "the slowest stage. The target is 1.2"),
     ):
         print(released_row(name, shapes, max_grad_norm, in_backward, target, rounds), flush=True)
+
+
+def report(shapes, rounds, only):
+    for name, table in (("offload", report_kept), ("release_grads", report_released)):
+        if only in name:
+            table(shapes, rounds)
+            print()

@@ -18,3 +18,16 @@ def test_the_simulation_copies_what_the_pipeline_would(monkeypatch):
         crossed.clear()
         simulation.step_seconds(stale)
         assert sum(crossed) == 3 * copies_of_each_bucket
+
+
+def test_the_simulation_of_released_gradients_copies_each_bucket_both_ways(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    module = importlib.import_module("offload_simulation")
+    simulation = module.Simulation([torch.Size([BUCKET])] * 3, None, release_grads=True)
+    moves = []
+    for name in ("land", "write"):
+        monkeypatch.setattr(simulation.link, name, lambda *_, name=name: moves.append(name))
+    for in_backward in (False, True):
+        moves.clear()
+        simulation.seconds_after(0.0, in_backward)
+        assert sorted(moves) == ["land"] * 3 + ["write"] * 3

@@ -129,6 +129,12 @@ def test_an_operation_on_all_of_them(name, dtype, place):
     torch.testing.assert_close(outcome(True), outcome(False), **tolerance)
 
 
+def test_it_has_no_array():
+    (param, *_), _optimizer = with_gradients("cpu", True)
+    with pytest.raises(RuntimeError, match="subclass"):
+        param.grad.numpy()
+
+
 def test_it_can_be_printed_listed_and_saved(device):
     (*_, plain), _ = with_gradients(device, False)
     (*_, param), _optimizer = with_gradients(device, True)

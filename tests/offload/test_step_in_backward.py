@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hoststep
 from hoststep import SGD, Adam, AdamW, Lamb
+from hoststep._placement.offload.released import ReleasedGradient
 from hoststep._step import in_backward
 from tests.distributed.ranks import launch
 from tests.offload import strict, test_equality
@@ -87,9 +88,11 @@ def test_a_norm_that_cannot_be_known_yet(option):
     assert params[0].item() == 1
 
 
-def test_with_offload_clipping_is_exact(place):
+def test_with_offload_clipping_is_exact(place, monkeypatch):
+    monkeypatch.delattr(ReleasedGradient, "on_device")
     params = ones(place, 1, 1)
-    optimizer = offloaded(Adam, params, place, max_grad_norm=1.0)
+    # With a tensor among its options, the step at the end of the block reads the groups again.
+    optimizer = offloaded(Adam, params, place, lr=torch.tensor(0.1), max_grad_norm=1.0)
     with optimizer.step_in_backward():
         push(params, [3, 4])
         assert all(type(param.grad) is not torch.Tensor for param in params)

@@ -89,10 +89,11 @@ class InBackward:
         self._past: list[undo.Entry] | None = [] if stepper.whole["undo"] else None
         self._trips: list[Trip] = []
         self._jobs: list[Future[None]] = []
-
-        stepper.ordinals.retain(states)
-        last = _entangled(self._params)
         self._hooks = GradientHooks(self._take)
+
+    def begin(self) -> None:
+        self._stepper.ordinals.retain(self._states)
+        last = _entangled(self._params)
         self._hooks.add(p for p in self._params if p.requires_grad and id(p) not in last)
 
     def _take(self, param: Tensor) -> None:

@@ -76,12 +76,9 @@ class HostOptimizer(Optimizer):
         self._lock = threading.RLock()
         super().__init__(params, without_unused(defaults) | {VERSION_KEY: FORMAT_VERSION})
         self._stepper = Stepper(self._rule, self._own_options, {})
-        self._route_gradients()
-
-    def _route_gradients(self) -> None:
-        """Now, because the first backward comes before the first step."""
-        release = bool(self.param_groups and self.param_groups[0].get("release_grads"))
-        self._stepper.route_gradients(self.param_groups, release)
+        self._stepper.route_gradients(
+            self.param_groups
+        )  # The first backward comes before any step.
 
     @property
     def _own_options(self) -> Options:
@@ -98,7 +95,7 @@ class HostOptimizer(Optimizer):
         # A load comes through here too, and gradients may be waiting on the host.
         offload = self._stepper.offload if "_stepper" in vars(self) else None
         self._stepper = Stepper(self._rule, self._own_options, dict(ordinals), offload)
-        self._route_gradients()
+        self._stepper.route_gradients(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -114,7 +111,7 @@ class HostOptimizer(Optimizer):
         self._refuse_in_backward("add_param_group()")
         super().add_param_group(param_group)
         if "_stepper" in vars(self):
-            self._route_gradients()
+            self._stepper.route_gradients(self.param_groups)
 
     def _try_rule(self, group: dict[str, Any], options: Mapping[str, Any]) -> None:
         """So that a mistake in the rule, or options that it refuses, show before training."""
@@ -194,6 +191,9 @@ class HostOptimizer(Optimizer):
         scale = read_loss_scale(loss_scale)
         step = self._begin_in_backward(scale)
         try:
+            self._stepper.route_gradients(self.param_groups)
+            if step:
+                step.begin()  # Its hooks come after those that release gradients.
             yield
             if step:
                 step.finish()
@@ -205,11 +205,11 @@ class HostOptimizer(Optimizer):
                 step.abandon(error)
             raise
         finally:
-            self._in_backward = False
+            self._in_backward = self._stepper.within_block = False
             for group in self.param_groups:
                 for param in group["params"]:
                     param.grad = None
-            self._route_gradients()
+            self._stepper.route_gradients(self.param_groups)
         if step:
             self._opt_called = True  # A scheduler looks for this.
             hooks = torch_optimizer._global_optimizer_post_hooks, self._optimizer_step_post_hooks
@@ -238,9 +238,8 @@ class HostOptimizer(Optimizer):
                     "a step pre-hook expects every gradient, and under step_in_backward() they "
                     "never exist together; remove it, or call backward() and then step()"
                 )
-            stepper.route_gradients(self.param_groups, release=stepper.offload is not None)
             step = None if stepper.measures else InBackward(stepper, self.state, loss_scale)
-            self._in_backward = True
+            self._in_backward = stepper.within_block = True
             return step
 
     def _refuse_in_backward(self, action: str) -> None:

@@ -59,6 +59,8 @@ class Stepper:
         self.past: list[undo.Entry] | None = None
         """What takes back the last step. Empty if that was skipped."""
         self.offload = offload
+        self.within_block = False
+        """Of `step_in_backward()`, which releases gradients whatever the option says."""
         self._parts: dict[tuple[ParameterSlot, ...], Table[ParameterSlot]] = {}
 
     def step(
@@ -136,9 +138,10 @@ class Stepper:
             slot.refuse(states[slot.weight])
         return None
 
-    def route_gradients(self, groups: Sequence[dict[str, Any]], release: bool) -> None:
+    def route_gradients(self, groups: Sequence[dict[str, Any]]) -> None:
         """Tells offload whether the groups' gradients leave the device during backward."""
-        if not release:
+        asked = groups and groups[0].get("release_grads")
+        if not asked and not (self.within_block and self.offload):
             if self.offload:
                 self.offload.stop_releasing()
             return
@@ -196,7 +199,7 @@ class Stepper:
             self.whole = whole = read[0].read
             self.measures = whole["max_grad_norm"] is not None or whole["skip_nonfinite"]
             self.offload = (self.offload or Offload()) if whole["offload"] else None
-            self.route_gradients(groups, whole["release_grads"])
+            self.route_gradients(groups)
             self.norm = self.norm if self.measures else None
         self._table = table
         for known in read:
