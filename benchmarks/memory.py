@@ -6,6 +6,7 @@ It counts weights, gradients, state and temporaries. Each row has a process of i
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import resource
@@ -71,8 +72,16 @@ def measure(name, shapes):
     return (peak_bytes() - before) / workload.elements
 
 
+def tensor_peak(iterate):
+    """The most that tensors take during one iteration, beyond what they take between two."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        iterate()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
 def train(in_backward, shrink):
-    """Peak bytes, seconds an iteration, and each gradient's bytes."""
     import transformers
 
     torch.manual_seed(0)
@@ -80,8 +89,9 @@ def train(in_backward, shrink):
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
     model = transformers.GPT2LMHeadModel(config)
     tokens = torch.randint(config.vocab_size, (1, TOKENS))
-    optimizer, times = hoststep.AdamW(model.parameters()), []
-    for _ in range(ITERATIONS):
+    optimizer, grads = hoststep.AdamW(model.parameters()), [p.nbytes for p in model.parameters()]
+
+    def iterate():
         start = time.perf_counter()
         loss = model(tokens, labels=tokens).loss
         with optimizer.step_in_backward() if in_backward else contextlib.nullcontext():
@@ -89,22 +99,32 @@ def train(in_backward, shrink):
         if not in_backward:
             optimizer.step()
             optimizer.zero_grad()
-        times.append(time.perf_counter() - start)
-    return peak_bytes(), statistics.median(times[2:]), [p.nbytes for p in model.parameters()]
+        return time.perf_counter() - start
+
+    times = [iterate() for _ in range(ITERATIONS)]
+    return {
+        "seconds": statistics.median(times[2:]),
+        "resident_bytes": peak_bytes(),
+        "tensor_bytes": tensor_peak(iterate),
+        "target_bytes": 0.9 * (sum(grads) - max(grads)),
+    }
 
 
 def compare_training(shrink, as_json):
-    results, table = {}, terminal.table([""], ["peak, MiB", "iteration, ms"])
+    columns = ["iteration, ms", "tensors' rise, MiB", "peak resident, MiB"]
+    results, table = {}, terminal.table([""], columns)
     for name, in_backward in (("backward, then step", False), ("step_in_backward", True)):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            peak, seconds, grads = pool.apply(train, (in_backward, shrink))
-        results[name] = {"peak_bytes": peak, "seconds": seconds}
-        table.add_row(name, f"{peak / MIB:.0f}", f"{seconds * 1e3:.0f}")
-    before, after = (result["peak_bytes"] for result in results.values())
+            results[name] = found = pool.apply(train, (in_backward, shrink))
+        sizes = (f"{found[key] / MIB:.0f}" for key in ("tensor_bytes", "resident_bytes"))
+        table.add_row(name, f"{found['seconds'] * 1e3:.0f}", *sizes)
+    before, after = results.values()
+    saved = {key: (before[key] - after[key]) / MIB for key in before}
     terminal.console(stderr=as_json).print(
         table,
-        f"The peak is {(before - after) / MIB:.0f} MiB lower. The target, 90% of the gradients "
-        f"less the largest, is {0.9 * (sum(grads) - max(grads)) / MIB:.0f}.",
+        f"Tensors take {saved['tensor_bytes']:.0f} MiB less at the peak. The target, 90% of the "
+        f"gradients less the largest, is {before['target_bytes'] / MIB:.0f}. Resident memory is "
+        f"{saved['resident_bytes']:.0f} MiB lower; it includes what malloc has not given back.",
     )
     if as_json:
         print(json.dumps(results, indent=1))
