@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hoststep._backends.cpu.driver import Work
 from hoststep._backends.cpu.formulas import Formulas
-from hoststep._backends.cpu.launch import launch_listed
+from hoststep._backends.cpu.launch import launch_listed, sparing_a_core
 from hoststep._backends.cpu.targets import requested_target
 from hoststep._backends.row import Numbers, Row, runs_on_sycl
 from hoststep._backends.strides import Strides
@@ -23,6 +23,7 @@ __all__ = [
     "launch_listed",
     "requested_target",
     "runs_on_sycl",
+    "sparing_a_core",
 ]
 
 DEVICE_TYPES = ("cpu", "xpu")

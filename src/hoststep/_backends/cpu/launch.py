@@ -1,10 +1,12 @@
 """Calls the driver, with the threads and the scratch memory that it needs."""
 
+import contextlib
 import ctypes
 import mmap
 import os
 import threading
 from array import array
+from collections.abc import Iterator
 
 from torch import get_num_threads
 
@@ -14,6 +16,8 @@ from hoststep._backends.cpu.targets import choose_target, target_variable
 from hoststep._backends.cpu.threads import choose_threads
 from hoststep._backends.environment import watcher
 from hoststep._backends.words import start_of, words
+
+_ENOUGH_TO_SPARE_ONE = 8
 
 _needs = (0, False, os.getpid())
 """Of all rows so far: the most buffers of a strided one, and whether one carries a value. Then the
@@ -79,6 +83,18 @@ def workshop() -> Workshop:
         _per_thread.workshop = Workshop(choose_threads().number)
         _per_thread.circumstances = now
     return _per_thread.workshop
+
+
+@contextlib.contextmanager
+def sparing_a_core() -> Iterator[None]:
+    """For launches beside a busy thread: a team waits for any member that has lost its core."""
+    record = workshop().record
+    threads = record[0]
+    try:
+        record[0] -= threads >= _ENOUGH_TO_SPARE_ONE
+        yield
+    finally:
+        record[0] = threads
 
 
 def launch_listed(rows: int, count: int, work: int, grad_factor: float, clip_factor: float) -> int:
