@@ -7,6 +7,9 @@ from hypothesis import strategies as st
 from torch import bfloat16, complex64, complex128, float16, float32, float64, int8
 
 from hoststep import SGD, Adagrad, Adam, AdamW, Lamb, Lion
+from hoststep._backends.cpu import launch
+from hoststep._placement.offload import buckets
+from hoststep._step import updating
 from tests.offload.support import BUCKET, assert_same, random_backward
 
 RULES = {
@@ -153,3 +156,19 @@ def test_any_layout_of_weights_with_contiguous_gradients(described):
             yield optimizer
 
     assert_same(train)
+
+
+def test_a_large_team_leaves_a_core_to_the_courier(monkeypatch):
+    monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "8")
+    monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 1 << 20)
+    teams, run = set(), updating.launch
+
+    def noted(rows, work, *factors):
+        teams.add(launch.workshop().record[0])
+        return run(rows, work, *factors)
+
+    monkeypatch.setattr(updating, "launch", noted)
+    param = torch.ones(1 << 20)
+    param.grad = torch.ones_like(param)
+    SGD([param], lr=0.25, offload=True).step()
+    assert param.eq(0.75).all() and min(teams) == 7 and launch.workshop().record[0] == 8

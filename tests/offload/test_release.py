@@ -65,6 +65,24 @@ def test_a_gradient_that_is_kept_keeps_its_values(place):
     assert moments(optimizer, params) == pytest.approx([0.6])
 
 
+def test_a_gradient_that_is_dropped_is_not_copied(place, monkeypatch):
+    monkeypatch.delattr(host_gradient.HostGradient, "move_out")
+    params = ones(place, 600, 5)
+    optimizer = released(Adam, params, place, max_grad_norm=1.0)
+    for _ in range(3):
+        push(params, [1, 1])
+        optimizer.step()
+        optimizer.zero_grad()
+    assert optimizer.state[params[0]]["step"] == 3
+
+
+def test_a_norm_beyond_fp16_is_infinite(place):
+    params = ones(place, 100, dtype=torch.float16)
+    _optimizer = released(Adam, params, place)
+    params[0].backward(torch.full_like(params[0], 60000))
+    assert params[0].grad.norm().item() == torch.inf
+
+
 def test_gradients_set_by_hand_beside_released_ones(place):
     params = ones(place, 30, 30, 30, 30)
     optimizer = released(Adam, params, place)

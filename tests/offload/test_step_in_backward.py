@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hoststep
 from hoststep import SGD, Adam, AdamW, Lamb
+from hoststep._placement.offload.host_gradient import HostGradient
 from hoststep._placement.offload.released import ReleasedGradient
 from hoststep._step import in_backward
 from tests.distributed.ranks import launch
@@ -237,6 +238,17 @@ def test_cpu_gradients_are_freed_as_backward_goes():
     with Adam(params).step_in_backward():
         chain(params).backward()
     assert len(most) == 8 and max(most) <= 2
+
+
+@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+def test_no_gradient_outlives_the_block_on_the_host(place, max_grad_norm, monkeypatch):
+    monkeypatch.delattr(HostGradient, "move_out")
+    params = ones(place, *[BUCKET] * 3, 5)
+    optimizer = offloaded(Adam, params, place, max_grad_norm=max_grad_norm)
+    for _ in range(2):
+        with optimizer.step_in_backward():
+            chain(params).backward()
+    assert optimizer.state[params[0]]["step"] == 2
 
 
 def test_small_tensors_are_updated_together():

@@ -199,6 +199,9 @@ class InBackward:
     def _end_offload(self) -> None:
         if self._stepper.offload:
             self._stepper.offload.end_step(self._trips)
+        # A released gradient that anything still refers to would be copied out of its place.
+        self._trips.clear()
+        self._waiting.clear()
 
     def abandon(self, error: BaseException) -> None:
         """Takes back what it can, and makes `error` say what became of the step."""

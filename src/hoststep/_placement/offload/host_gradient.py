@@ -36,6 +36,7 @@ class HostGradient:
         """Queues `grad`, which fits the form, to replace the values or to be added to them."""
         if self.link.is_capturing():
             raise RuntimeError("release_grads=True cannot be captured in a graph; turn one off")
+        grad = grad.detach() if grad.requires_grad else grad
         flat, pinned = self._memory
         size, length, shipments = buckets.BUCKET_ELEMENTS, flat.numel(), self._shipments
         with shipments.lock:

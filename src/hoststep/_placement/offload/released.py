@@ -22,9 +22,8 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 # By name, since some are private to torch and may go.
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
-_SCALINGS = {"mul_", "_foreach_mul_", "div_", "_foreach_div_"}
 _ON_THE_HOST = {
-    *_SCALINGS,
+    *("mul_", "_foreach_mul_", "div_", "_foreach_div_"),
     *("zero_", "_foreach_zero_", "fill_", "neg_", "nan_to_num_", "clamp_"),
     *("_foreach_clamp_min_", "_foreach_clamp_max_", _UNSCALE),
 }
@@ -121,6 +120,10 @@ def _wrap(
 
 def _dispatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     family, first = op.overloadpacket.__name__, args[0]
+    if op is aten.linalg_vector_norm.default and _has_summed_norm(*args):
+        return _norm(first, (kwargs.get("dtype") or first.dtype).to_real())
+    if op is aten.mul_.Tensor and _is_ordinary(args[1]) and not args[1].dim():
+        return _scale(first, args[1])
     # A collective does not declare what it writes, and may write it later.
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         raise RuntimeError(f"{op} is not supported on {_ADVICE}, and copy_() the result back")
@@ -139,8 +142,6 @@ def _dispatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         ]
     if (family == _UNSCALE or op.name().startswith("aten::_foreach_")) and len(first) > 1:
         return _one_at_a_time(op, args, kwargs)
-    if op is aten.linalg_vector_norm.default and _has_summed_norm(*args):
-        return _norm(first, kwargs.get("dtype") or first.dtype.to_real())
     others = filter(_is_ordinary, _tensors_in((args, kwargs)))
     if family in _ON_THE_HOST and all(other.numel() == 1 for other in others):
         return _run_on_host(op, args, kwargs)
@@ -211,8 +212,16 @@ def _has_summed_norm(
 
 def _norm(grad: ReleasedGradient, dtype: torch.dtype) -> Tensor:
     norm = math.sqrt(grad.source.square_sum())
-    rounded = torch.tensor(norm, dtype=torch.float64, device="cpu").to(dtype.to_real())
-    return torch.full((), rounded.item(), dtype=rounded.dtype, device=grad.source.link.place)
+    norm = math.inf if norm > torch.finfo(dtype).max else norm  # `full` would raise.
+    return torch.full((), norm, dtype=dtype, device=grad.source.link.place)
+
+
+def _scale(grad: ReleasedGradient, factor: Tensor) -> Tensor:
+    factor = factor.to("cpu", copy=True)
+    if factor.item() != 1:  # As it is in clip_grad_norm_ when there is nothing to clip.
+        grad.source.note_write()
+        grad.on_host().mul_(factor)
+    return grad
 
 
 def _written(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
@@ -238,11 +247,6 @@ def _run_on_substitutes(
 
 
 def _run_on_host(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # clip_grad_norm_ multiplies by 1 when there is nothing to clip.
-    by = args[1] if op.overloadpacket.__name__ in _SCALINGS and not kwargs else None
-    if _is_ordinary(by) and isinstance(by, Tensor) and not by.dim() and by.item() == 1:
-        return args[0] if op._schema.returns else None
-
     def on_host(tensor: Tensor) -> Tensor:
         if isinstance(tensor, ReleasedGradient):
             return tensor.on_host()

@@ -70,7 +70,7 @@ class Shipments:
             self.dispatch()
         while self._under_way and self._size + size > _WINDOW_BUCKETS * buckets.BUCKET_ELEMENTS:
             self._drop_oldest()
-        snapshot = self._crossing.snapshot(segment, form, grad.detach())
+        snapshot = self._crossing.snapshot(segment, form, grad)
         shipment = self._filling = self._filling or Shipment(stream)
         shipment.pieces.append(_Piece(snapshot, host, added_to))
         shipment.size += size

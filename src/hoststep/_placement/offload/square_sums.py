@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from hoststep._backends import Row, Work, launch, requested_target
+from hoststep._backends import Row, Work, launch, requested_target, sparing_a_core
 from hoststep._kernels import square_sum_kernel
 
 
@@ -20,6 +20,7 @@ def _row(address: int, dtype: torch.dtype, elements: int, target: str) -> Row:
     return row
 
 
+@sparing_a_core()
 def square_sums(flats: Sequence[Tensor]) -> list[float]:
     """Each is contiguous, in memory that offload owns, and summed by one thread at a time."""
     target = requested_target()

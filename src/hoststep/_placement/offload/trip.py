@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
+from hoststep._backends import sparing_a_core
 from hoststep._placement.offload.fetch import Fetch
 from hoststep._placement.offload.host_gradient import HostGradient, square_sums_of
 from hoststep._placement.offload.mirrors import Mirrors, Train
@@ -56,6 +57,7 @@ class Trip:
                 self._fetch.wait_for(bucket)
         return None
 
+    @sparing_a_core()
     def update(self, run_stage: Callable[[int], None], divisible: bool) -> None:
         """Returns while the last uploads are under way. Any thread may call."""
         for train in self._fetch.trains:
