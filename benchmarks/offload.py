@@ -12,6 +12,7 @@ import argparse
 import importlib.util
 import multiprocessing
 import os
+import re
 import resource
 import statistics
 import tempfile
@@ -27,7 +28,7 @@ import hoststep
 
 HYPER = {"lr": 1e-4, "weight_decay": 0.01}
 CLIP = 0.01  # Low enough to act at every step.
-VOCABULARY, CONTEXT, WARM_UP, GIB = 32768, 512, 5, 2**30
+VOCABULARY, CONTEXT, GIB = 32768, 512, 2**30
 OURS, PEERS = "hoststep", ("torchao", "DeepSpeed ZeRO-Offload")
 
 
@@ -190,20 +191,21 @@ def measure(name, clip, arguments):
         model = LanguageModel(arguments.layers, arguments.width).bfloat16()
         tokens = torch.randint(VOCABULARY, (arguments.batch, CONTEXT))
 
-    def seconds(iterate):
+    def seconds(iterate, warm_up):
         times = []
-        for _ in range(WARM_UP + arguments.rounds):
+        for _ in range(warm_up + arguments.rounds):
             module.synchronize()
             start = time.perf_counter()
             iterate(tokens)
             module.synchronize()
             times.append(time.perf_counter() - start)
-        return statistics.median(times[WARM_UP:])
+        return statistics.median(times[warm_up:])
 
-    bare = seconds(loop(model, None))
+    bare = seconds(loop(model, None), 2)
     floor = peak_without_gradients(model, tokens, module) if on_gpu else 0
     with tempfile.TemporaryDirectory() as folder:
-        whole = seconds(CONTENDERS[name](model, clip, Path(folder)))
+        # Early copies that clipping makes stale stop after four steps.
+        whole = seconds(CONTENDERS[name](model, clip, Path(folder)), 5 if clip else 3)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -216,10 +218,10 @@ def compare(arguments):
     context.set_forkserver_preload(["torch", "torch._dynamo"])
     print("| Optimizer | Clips | Iteration, ms | Exposed, ms | Device, GiB | Extra, GiB ", end="")
     print("| Host, GiB |\n|---|---|---|---|---|---|---|", flush=True)
-    for clip in (False, True):
+    for clip in {"no": [False], "yes": [True], "both": [False, True]}[arguments.clips]:
         exposed = {}
         for name, build in CONTENDERS.items():
-            if ONLY_IF_CLIP_IS.get(build, clip) != clip or arguments.only not in name:
+            if ONLY_IF_CLIP_IS.get(build, clip) != clip or not re.search(arguments.only, name):
                 continue
             with ProcessPoolExecutor(1, context) as process:
                 try:
@@ -253,7 +255,8 @@ def main():
     parser.add_argument("--width", type=int, default=1024, help="a multiple of 64")
     parser.add_argument("--batch", type=int, default=8, help=f"sequences of {CONTEXT} tokens")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--only", default="", help="only rows whose name contains this")
+    parser.add_argument("--only", default="", help="a regular expression for the rows' names")
+    parser.add_argument("--clips", choices=["no", "yes", "both"], default="both")
     arguments = parser.parse_args()
     with torch.device("meta"):
         shapes = [p.shape for p in LanguageModel(arguments.layers, arguments.width).parameters()]

@@ -6,6 +6,7 @@ of backward until the next forward could start.
 """
 
 import contextlib
+import re
 import statistics
 import threading
 import time
@@ -245,6 +246,6 @@ def report_released(shapes, rounds):
 
 def report(shapes, rounds, only):
     for name, table in (("offload", report_kept), ("release_grads", report_released)):
-        if only in name:
+        if re.search(only, name):
             table(shapes, rounds)
             print()
