@@ -85,7 +85,7 @@ def follow_the_formula(name, param, tolerance, **options):
 
 @every_name
 @every_format
-@over("width", 5, 128)
+@over("width", 5, 37, 96, 128)
 def test_named_rows_follow_the_formula_and_the_others_keep_their_bits(name, dtype, options, width):
     param = weight(torch.randn(30, width), dtype=dtype)
     follow_the_formula(name, param, 0.02 if options else 2e-6, **options)

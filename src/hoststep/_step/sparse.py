@@ -12,6 +12,8 @@ from hoststep._ir import BLOCK
 from hoststep._placement.layout import dense_strides, memory_order
 
 Index = tuple[Tensor, ...]
+_MOST_OVERHEAD = 32
+"""Moving a row's neighbours with it, up to this much, is cheaper than indexing each element."""
 
 
 def _out_of_range(size: int) -> ValueError:
@@ -61,24 +63,55 @@ class Selection:
         return (self.blocks,) if per_block and self.blocks is not None else self.index
 
     def take(self, tensor: Tensor, per_block: bool = False) -> Tensor:
-        return tensor.detach()[self._index_for(per_block)]
+        index = self._index_for(per_block)
+        return (
+            tensor.detach().index_select(0, index[0]) if len(index) == 1 else tensor.detach()[index]
+        )
 
     def put(self, tensor: Tensor, values: Tensor, per_block: bool = False) -> None:
-        tensor.detach()[self._index_for(per_block)] = values
+        index = self._index_for(per_block)
+        if len(index) == 1:
+            tensor.detach().index_copy_(0, index[0], values)
+        else:
+            tensor.detach()[index] = values
+
+
+def _runs(numbers: Tensor, length: int, limit: int) -> Tensor:
+    """For each of the sorted numbers n, those from n * length on, as far as they are in range."""
+    runs = (numbers[:, None] * length + torch.arange(length, device=numbers.device)).flatten()
+    return runs[runs < limit]
+
+
+def _whole_bands(
+    weight: Tensor, rows: Tensor, values: Tensor, height: int
+) -> tuple[Selection, Tensor]:
+    """A band is `height` rows, and starts and ends where blocks do."""
+    bands, which = (rows // height).unique(return_inverse=True)
+    covered, spots = _runs(bands, height, len(weight)), which * height + rows % height
+    blocks = _runs(
+        bands, height * math.prod(weight.shape[1:]) // BLOCK, -(-weight.numel() // BLOCK)
+    )
+    grad = values.new_zeros(len(covered), *values.shape[1:]).index_copy_(0, spots, values)
+    named = torch.zeros_like(covered, dtype=torch.bool).index_fill_(0, spots, True)
+    named = named.view(-1, *[1] * (grad.dim() - 1)).expand(grad.shape)
+    return Selection((covered,), blocks, named), grad
 
 
 def whole_blocks(weight: Tensor, index: Index, values: Tensor) -> tuple[Selection, Tensor]:
     """A block's scale serves all of it, so each block that is touched is decoded and encoded."""
     order, device = memory_order(weight), values.device
     strides, inner = dense_strides(weight.shape, order), values.shape[1:]
+    height = BLOCK // math.gcd(BLOCK, inner.numel())
+    overhead = height * inner.numel() / max(BLOCK, inner.numel())
+    if len(index) == 1 and list(order) == sorted(order) and overhead <= _MOST_OVERHEAD:
+        return _whole_bands(weight, index[0], values, height)
     places = sum(along * stride for along, stride in zip(index, strides, strict=False))
     places = torch.as_tensor(places).view(-1, *[1] * len(inner))
     for dim, (size, stride) in enumerate(zip(inner, strides[len(index) :], strict=True)):
         steps = torch.arange(size, device=device) * stride
         places = places + steps.view(-1, *[1] * (len(inner) - 1 - dim))
     blocks, which = (places // BLOCK).unique(return_inverse=True)
-    covered = (blocks[:, None] * BLOCK + torch.arange(BLOCK, device=device)).flatten()
-    covered = covered[covered < math.prod(weight.shape)]
+    covered = _runs(blocks, BLOCK, weight.numel())
     spots = which * BLOCK + places % BLOCK
     grad, named = values.new_zeros(len(covered)), values.new_zeros(len(covered), dtype=torch.bool)
     grad[spots], named[spots] = values, True
