@@ -16,18 +16,23 @@ def needs_program(program, package):
         pytest.skip(f"needs {package}, for {program}")
 
 
-def _needs_header(compiler, header, package):
-    command = [*compiler, "-E", "-x", "c", "-"]
+def _needs_header(header, package):
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    needs_program(compiler[0], "g++")
+    command = [*compiler, f"-I{sysconfig.get_path('include')}", "-E", "-x", "c++", "-"]
     done = subprocess.run(command, input=f"#include <{header}>", capture_output=True, text=True)
     if done.returncode:
         pytest.skip(f"needs {package}, for {header}")
 
 
-def needs_compiler(header="Python.h", package="python3-dev"):
-    """The one that torch builds extensions with."""
-    compiler = shlex.split(os.environ.get("CXX", "c++"))
-    needs_program(compiler[0], "g++")
-    _needs_header([*compiler, f"-I{sysconfig.get_path('include')}"], header, package)
+def needs_compiler():
+    """The one that torch builds DeepSpeed's ops with."""
+    _needs_header("Python.h", "python3-dev")
+
+
+def needs_libaio():
+    needs_compiler()
+    _needs_header("libaio.h", "libaio-dev")
 
 
 def needs_arm_tools():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, STEPS
-from tests.tools import needs_compiler
+from tests.tools import needs_libaio
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 RULES = {"AdamW": "Adam"}
@@ -85,7 +85,7 @@ def job(request):
 @pytest.fixture(scope="module")
 def nvme(tmp_path_factory):
     """DeepSpeed compiles its own I/O op for this, which needs a compiler, ninja and libaio-dev."""
-    needs_compiler("libaio.h", "libaio-dev")
+    needs_libaio()
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     return Job("nvme", 1, tmp_path_factory.mktemp("nvme"), PATH=path)
 
