@@ -16,6 +16,7 @@ from hoststep._cli.bench.workload import Contender, Habits, Prepared, Workload, 
 from hoststep._ir import Buffer
 from hoststep._step.binding import bind, run_once
 from hoststep.deepspeed import cpu_adam
+from tests.tools import needs_compiler
 
 SHAPES, PLAIN = [(40, 128), (256,)], Habits()
 
@@ -163,6 +164,7 @@ def test_the_textbook_rule_is_adamw():
 def test_deepspeed_runs_on_our_op_in_one_case_alone(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     pytest.importorskip("deepspeed")
+    needs_compiler()
     case, workload = CASES["lora-installed"], Workload(SHAPES, torch.float32)
     assert case.optimizer(workload).ds_opt_adam is cpu_adam
     assert case.rivals[0].build(workload).__self__.ds_opt_adam is not cpu_adam
@@ -193,6 +195,7 @@ def test_each_step_has_new_gradients_and_all_meet_the_same_halves(monkeypatch):
 def test_the_five_passes_around_deepspeed_do_our_job(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     pytest.importorskip("deepspeed")
+    needs_compiler()
     rival = peers.with_masters("AdamW", clip=True)[1]
     assert_same_update(rival, "AdamW", torch.bfloat16, max_grad_norm=1.0)
 
