@@ -32,6 +32,18 @@ def target(request, monkeypatch):
     return request.param
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the slowest checks")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(
+            items=[i for i in items if i.get_closest_marker("exhaustive")]
+        )
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 def _fail_a_skip_in_ci(report):
     """CI installs every tool, so a skip there means that something went untested."""
     if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):

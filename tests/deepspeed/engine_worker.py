@@ -1,14 +1,9 @@
-"""One rank of the real DeepSpeed, run as a module with the arguments SUITE RANK RANKS FOLDER.
+"""One rank of the real DeepSpeed. It runs every case of a suite, and returns what it saw."""
 
-It runs every case of a suite, and writes what it saw to FOLDER/RANK.json.
-"""
-
-import json
-import sys
+import os
 import traceback
 from collections import Counter
 from functools import cache, partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -253,8 +248,11 @@ class Rank:
             yield f"refused {name}", partial(self.refused, 3, "nvme", kind)
 
 
-def main():
-    suite, rank, ranks, folder = sys.argv[1], *map(int, sys.argv[2:4]), Path(sys.argv[4])
+def run_suite(rank, ranks, suite, folder, environment):
+    os.environ.update(environment, DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", WORLD_SIZE=str(ranks))
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
+    )
     hoststep.deepspeed.install()
     import cpuinfo
     import deepspeed
@@ -272,10 +270,6 @@ def main():
             results[name] = case()
         except Exception:
             results[name] = {"error": traceback.format_exc()}
-    (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
+    return results

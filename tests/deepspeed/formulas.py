@@ -1,8 +1,10 @@
-"""The updates in float64, and tensors to try them on. Nothing here comes from hoststep."""
+"""The float64 formulas with DeepSpeed's arguments, and tensors to try them on."""
 
 import math
 
 import torch
+
+from tests.optim import formulas
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 DTYPE_PAIRS = [(F32, F32), (F16, F32), (F16, F16), (BF16, F32), (BF16, BF16)]
@@ -31,26 +33,29 @@ def assert_rounds_to(actual, expected, ulps=0.5):
         torch.testing.assert_close(got.double(), wanted.double(), rtol=rtol, atol=1e-6)
 
 
+def _by_formula(formula, tensors, names, step, scale=1.0, **options):
+    """The weight, the unchanged gradient and the moments, after a step of the shared formula."""
+    weight, grad, *moments = (tensor.double() for tensor in tensors)
+    state = dict(zip(names, moments, strict=True))
+    return [formula(weight, grad * scale, state, step, options), tensors[1], *state.values()]
+
+
 def adam(tensors, step, lr, beta1, beta2, eps, decay, corrected, decoupled, scale=1.0):
-    p, g, m, v = (tensor.double() for tensor in tensors)
-    g = g * scale
-    p, g = (p * (1 - lr * decay), g) if decoupled else (p, g + decay * p)
-    m, v = beta1 * m + (1 - beta1) * g, beta2 * v + (1 - beta2) * g * g
-    bias1, bias2 = (1 - beta1**step, 1 - beta2**step) if corrected else (1, 1)
-    return [p - lr * (m / bias1) / ((v / bias2).sqrt() + eps), tensors[1], m, v]
+    options = {"lr": lr, "betas": (beta1, beta2), "eps": eps, "weight_decay": decay}
+    options |= {"bias_correction": corrected, "decoupled_weight_decay": decoupled}
+    return _by_formula(formulas.adam, tensors, ("exp_avg", "exp_avg_sq"), step, scale, **options)
 
 
 def lion(tensors, lr, beta1, beta2, decay):
-    p, g, m = (tensor.double() for tensor in tensors)
-    direction = (beta1 * m + (1 - beta1) * g).sign()
-    return [p * (1 - lr * decay) - lr * direction, tensors[1], beta2 * m + (1 - beta2) * g]
+    options = {"lr": lr, "betas": (beta1, beta2), "weight_decay": decay}
+    return _by_formula(formulas.lion, tensors, ["exp_avg"], 1, **options)
 
 
 def adagrad(tensors, lr, eps, decay):
-    p, g, v = (tensor.double() for tensor in tensors)
-    g = g + decay * p
-    v = v + g * g
-    return [p - lr * g / (v.sqrt() + eps), tensors[1], v]
+    options = {"lr": lr, "eps": eps, "weight_decay": decay, "lr_decay": 0}
+    return _by_formula(
+        formulas.adagrad, tensors, ["sum"], 1, initial_accumulator_value=0, **options
+    )
 
 
 class LambOp:

@@ -1,15 +1,13 @@
 """The real DeepSpeed engine after install(), against torch.optim in one process."""
 
 import importlib.util
-import json
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, STEPS
+from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, STEPS, run_suite
+from tests.ranks import run_to_the_end
 from tests.tools import needs_libaio
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
@@ -24,35 +22,7 @@ class Job:
         if importlib.util.find_spec("deepspeed") is None:
             pytest.skip("needs deepspeed")
         self.folder = folder
-        environment = os.environ | environment | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-        environment |= {"WORLD_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-        with open(folder / "log", "w") as log:
-            processes = [
-                subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-m",
-                        "tests.deepspeed.engine_worker",
-                        suite,
-                        rank,
-                        str(ranks),
-                        folder,
-                    ],
-                    env=environment | {"RANK": rank, "LOCAL_RANK": rank},
-                    cwd=Path(__file__).parents[2],
-                    stdout=log,
-                    stderr=log,
-                )
-                for rank in map(str, range(ranks))
-            ]
-        try:
-            codes = [process.wait(timeout=900) for process in processes]
-        finally:
-            for process in processes:
-                process.kill()
-        assert not any(codes), (folder / "log").read_text()[-5000:]
-        self._ranks = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+        self._ranks = run_to_the_end(ranks, run_suite, suite, folder, environment, seconds=900)
 
     def __getitem__(self, case):
         for results in self._ranks:

@@ -1,12 +1,8 @@
-"""Runs a function on several real processes. They fork from a server that has imported torch."""
+"""What a test of the allreduce gets on each rank."""
 
-import multiprocessing
-import os
-import signal
 import sys
 import tempfile
 import time
-import traceback
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import hoststep.distributed
+from tests.ranks import run_to_the_end
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 each_size = pytest.mark.parametrize("ranks", [2, 3, 4])
@@ -24,14 +21,6 @@ has_shutdown = pytest.mark.skipif(
     not hasattr(dist.ProcessGroup, "shutdown"), reason="needs ProcessGroup.shutdown"
 )
 direct = hoststep.distributed.all_reduce
-_PRELOADED = [
-    "pytest",
-    "hypothesis",
-    "hoststep.distributed",
-    "torch._dynamo",
-    "torch.distributed.fsdp",
-]
-_LIMIT_SECONDS = 120
 
 
 class Rank:
@@ -86,19 +75,14 @@ def mapped_segments():
     ]
 
 
-def _main(function, rank, backend, arguments):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    torch.set_num_threads(1)
+def _main(rank, ranks, directory, function, backend, arguments):
     warnings.filterwarnings("error", "hoststep")  # No test passes by falling back to gloo.
-    try:
-        if backend:
-            rank.init(backend)
-        function(rank, *arguments)
-        if dist.is_initialized():
-            dist.destroy_process_group()
-    except BaseException:
-        (rank.directory / f"error {rank.rank}").write_text(traceback.format_exc(limit=30))
-        os._exit(1)
+    me = Rank(rank, ranks, directory)
+    if backend:
+        me.init(backend)
+    function(me, *arguments)
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _in_turn(me, checks):
@@ -117,29 +101,5 @@ def launch_all(checks, ranks):
 
 def launch(function, ranks, *arguments, backend="hoststep", killed=()):
     """Fails unless every rank returns, but for those that are meant to be `killed`."""
-    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(_PRELOADED)
     with tempfile.TemporaryDirectory() as directory:
-        processes = [
-            context.Process(
-                target=_main, args=(function, Rank(rank, ranks, directory), backend, arguments)
-            )
-            for rank in range(ranks)
-        ]
-        try:
-            for process in processes:
-                process.start()
-            deadline = time.monotonic() + _LIMIT_SECONDS
-            while time.monotonic() < deadline:
-                codes = [process.exitcode for process in processes]
-                if None not in codes or 1 in codes:
-                    break
-                time.sleep(0.01)
-        finally:
-            for process in processes:
-                if process.is_alive():
-                    process.kill()
-                    process.join()
-        errors = [f"{path.name}: {path.read_text()}" for path in Path(directory).glob("error *")]
-    assert not errors, "\n".join(errors)
-    assert codes == [-signal.SIGKILL if rank in killed else 0 for rank in range(ranks)]
+        run_to_the_end(ranks, _main, directory, function, backend, arguments, killed=killed)

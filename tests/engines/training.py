@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import hoststep
+from tests.optim.catalogue import parameters
 
 OPTIMIZERS = ["Adam", "AdamW", "Adagrad", "Lion", "Lamb", "SGD"]
 BF16, INT8 = torch.bfloat16, torch.int8
@@ -73,10 +74,9 @@ def whole(tensor):
 
 def snapshot(optimizer):
     """Copies of the whole weights and state, by position and key."""
-    params = [param for group in optimizer.param_groups for param in group["params"]]
     return {
         f"{position}.{key}": whole(value)
-        for position, param in enumerate(params)
+        for position, param in enumerate(parameters(optimizer))
         for key, value in {"weight": param, **optimizer.state.get(param, {})}.items()
         if isinstance(value, torch.Tensor)
     }

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.optim.catalogue import bits, parameters
+
 BUCKET = 256
 
 
@@ -46,22 +48,15 @@ def on_host(value):
     return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
-def _bits(value):
-    if not isinstance(value, torch.Tensor):
-        return value
-    flat = torch.empty(value.numel(), dtype=value.dtype).copy_(value.detach().flatten())
-    return value.dtype, value.shape, bytes(flat.view(torch.uint8).tolist())
-
-
 def outcome(optimizer):
     """Everything that a step leaves behind."""
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = parameters(optimizer)
     states = [optimizer.state.get(param, {}) for param in params]
     assert all(v.is_cpu for s in states for v in s.values() if isinstance(v, torch.Tensor))
     return {
-        "weights": list(map(_bits, params)),
-        "state": [{key: _bits(value) for key, value in state.items()} for state in states],
-        "norm": _bits(optimizer.grad_norm),
+        "weights": bits(on_host(params)),
+        "state": bits(states),
+        "norm": bits(optimizer.grad_norm),
         "skipped": optimizer.step_skipped,
     }
 
