@@ -161,6 +161,7 @@ def test_the_textbook_rule_is_adamw():
     assert_same_update(Contender("", lambda work: CASES["rule-user"].optimizer(work).step), "AdamW")
 
 
+@pytest.mark.exhaustive
 def test_deepspeed_runs_on_our_op_in_one_case_alone(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     pytest.importorskip("deepspeed")
@@ -192,6 +193,7 @@ def test_each_step_has_new_gradients_and_all_meet_the_same_halves(monkeypatch):
     assert len(set(halves["plain"])) == 7
 
 
+@pytest.mark.exhaustive
 def test_the_five_passes_around_deepspeed_do_our_job(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     pytest.importorskip("deepspeed")

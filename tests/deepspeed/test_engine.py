@@ -153,11 +153,13 @@ def test_fsdp1s_flat_shards_are_refused_too(two_ranks):
     "case",
     [*(f"configured {name}" for name in CONFIGURED), "client AdamW", "client DeepSpeedCPUAdam"],
 )
+@pytest.mark.exhaustive
 def test_nvme_offload(nvme, case):
     assert_trained(nvme[case], rel=2e-4)
     assert any(name.startswith(("exp_avg", "sum")) for name in nvme[case][0]["swapped"])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+@pytest.mark.exhaustive
 def test_narrow_state_on_nvme_is_refused(nvme, dtype):
     assert_refused(nvme[f"refused {dtype}"], dtype, "state_dtype=torch.float32")

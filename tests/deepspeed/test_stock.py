@@ -16,7 +16,7 @@ from tests.deepspeed import formulas
 from tests.deepspeed.formulas import DTYPE_PAIRS, F16, F32, clones, sample
 from tests.tools import needs_compiler
 
-pytestmark = pytest.mark.usefixtures("ids")
+pytestmark = [pytest.mark.usefixtures("ids"), pytest.mark.exhaustive]
 
 # fp32 holds these exactly, so that DeepSpeed's rounding of its arguments plays no part.
 ADAM = (0.125, 0.875, 0.96875, 2.0**-10, 0.25)

@@ -95,6 +95,7 @@ def test_steps_are_ordered_with_torchs_work_on_a_side_stream():
     assert_same_bits(actual, run("cpu"))
 
 
+@pytest.mark.exhaustive
 def test_the_shared_optimizer_tests_pass(sycl):
     # The driver's vectoriser triples the time to compile, and the other tests here cover it.
     environment = os.environ | {"CL_CONFIG_USE_VECTORIZER": "False", "OMP_NUM_THREADS": "1"}

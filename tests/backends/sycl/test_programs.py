@@ -44,11 +44,13 @@ def kernels():
     return list(dict.fromkeys(every_kernel()))
 
 
+@pytest.mark.exhaustive
 def test_every_kernel_is_valid_spirv(kernels, tmp_path):
     validate = ["spirv-val", "--target-env", "opencl2.2"]
     assert not failures(run_on_modules(validate, kernels, tmp_path))
 
 
+@pytest.mark.exhaustive
 def test_every_kernel_compiles_for_data_center_gpu_max(kernels, tmp_path):
     assert not failures(run_on_modules(ocloc("pvc"), kernels, tmp_path))
     assert len(list(tmp_path.glob("*.bin"))) == len(kernels)
