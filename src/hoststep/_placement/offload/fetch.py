@@ -7,6 +7,7 @@ gradients are on their way already.
 
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from hoststep._placement.offload.crossing import Parts
@@ -41,11 +42,14 @@ class Fetch:
                     self._queue(bucket.grads, mirrors.parts(bucket, grad), stream, train)
 
     def _queue(self, copy: Copy, parts: Parts, stream: object, sent_with: Train | None) -> None:
-        if copy.filled:
-            copy.by_courier(copy.inspect, parts, stream)
-            self._unverified[copy] = parts, sent_with
-        else:
+        if not copy.filled:
             copy.by_courier(copy.download, parts)
+            return
+        self._unverified[copy] = parts, sent_with
+        if torch._C._current_graph_task_id() == -1:
+            copy.by_courier(copy.inspect, parts, stream)
+        else:  # By the courier's turn, more of backward would be ahead of it on the stream.
+            copy.inspect(parts, stream)
 
     def _verify(self, copy: Copy) -> None:
         parts, sent_with = self._unverified.pop(copy)
