@@ -4,11 +4,13 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 
 import pytest
 
 ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's own interfaces")
 
 
 def needs_program(program, package):

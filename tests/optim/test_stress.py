@@ -39,8 +39,8 @@ from tests.optim.catalogue import (
     train,
     weight,
 )
+from tests.tools import linux_only
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc and fork")
 EVERYTHING = {"state_dtype": INT8, "max_grad_norm": 1.0, "skip_nonfinite": True, "undo": True}
 LARGE = [(200_001,), (7,), (300, 300)]
 
@@ -335,6 +335,7 @@ def test_a_raising_sigterm_handler_finds_counts_and_tensors_in_agreement(case):
 @pytest.mark.parametrize(
     "case", ["first step", "rollback", "load", "ema_applied", "DeepSpeed's step"]
 )
+@linux_only
 def test_a_native_handler_survives(case, tmp_path):
     kind, options, earlier, action = PREEMPTED[case]
     optimizer, calls = train(kind(random_weights(), **options), range(earlier)), []

@@ -20,6 +20,7 @@ from tests.backends.cpu.workload import (
     scalars_of,
     start_module,
 )
+from tests.tools import linux_only
 
 TORCHRUN = {"OMP_NUM_THREADS": "1", "LOCAL_WORLD_SIZE": "4"}
 
@@ -74,6 +75,7 @@ def test_the_thread_count_can_change_between_runs(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 3])
+@linux_only
 def test_that_many_threads_do_the_work(monkeypatch, count):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", str(count))
     assert len(working_threads(count)) == count
@@ -87,6 +89,7 @@ def test_without_openmp_it_warns_and_uses_one_thread(monkeypatch):
         assert_same_outcome(outcome("lamb"), expected)
 
 
+@linux_only
 def test_torchs_pool_a_fork_and_the_route_of_macos_and_windows():
     library = ctypes.util.find_library("omp")
     if not library:
@@ -124,6 +127,7 @@ def _on_the_pool(action, count):
     return results
 
 
+@linux_only
 def test_a_launch_inside_a_parallel_region_does_all_its_work(monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "4")
     tensors = [torch.zeros(100_000) for _ in range(2)]
@@ -133,6 +137,7 @@ def test_a_launch_inside_a_parallel_region_does_all_its_work(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["adamw", "lamb"])
+@linux_only
 def test_every_threads_float_mode_is_ignored_and_restored(monkeypatch, target, name):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "2")
     toward_zero = 0xC00 if platform.machine() == "x86_64" else 0xC00000
