@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint dev
+.PHONY: demo test lint platforms dev
 
 demo: $(VENV)/.runtime
 	$(BIN)/hoststep demo
@@ -16,6 +16,9 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+platforms: $(VENV)/.runtime
+	$(BIN)/python -m tests.platforms $(ARGS)
 
 dev: $(VENV)/.dev
 
