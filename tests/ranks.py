@@ -25,6 +25,8 @@ def _serve(pipe, rank, size):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ.pop("HOSTSTEP_NUM_THREADS", None)
     torch.set_num_threads(1)
+    if hasattr(os, "register_at_fork"):  # Or a child of the rank would hide its death.
+        os.register_at_fork(after_in_child=pipe.close)
     last = False
     while not last:
         function, arguments, last = pipe.recv()
