@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import hoststep
 import hoststep.deepspeed
@@ -16,6 +17,7 @@ import hoststep.distributed
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OPTIMIZERS = [name for name in hoststep.__all__ if hasattr(getattr(hoststep, name), "step")]
 
 
 def read(page):
@@ -50,20 +52,23 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_has_every_public_name_and_argument():
     names = {*hoststep.__all__, *hoststep.deepspeed.__all__, *hoststep.distributed.__all__}
-    for optimizer in hoststep.__all__:
-        names |= set(inspect.signature(getattr(hoststep, optimizer)).parameters)
+    for optimizer in OPTIMIZERS:
+        # The reference leaves a namesake's arguments to torch's manual.
+        namesake = getattr(torch.optim, optimizer, lambda: None)
+        ours = inspect.signature(getattr(hoststep, optimizer)).parameters
+        names |= set(ours) - set(inspect.signature(namesake).parameters)
     assert names <= set(re.findall(r"\w+", read(ROOT / "docs" / "reference.md")))
 
 
 def test_the_contributors_guide_quotes_the_source():
-    source = "".join(map(read, Path(hoststep.__file__).parent.glob("_*/sgd.py")))
+    source = read(Path(hoststep.__file__).parent / "_optimizers" / "lion.py")
     quoted = blocks(ROOT / "docs" / "contributing.md", "py")
     lines = [line for block in quoted for line in block.splitlines() if line.strip() != "..."]
     assert lines
     assert [line for line in lines if line not in source] == []
 
 
-@pytest.mark.parametrize("name", hoststep.__all__)
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "optimizer"])
 def test_docstring_examples(name):
     example = doctest.DocTestParser().get_doctest(
         getattr(hoststep, name).__doc__, {}, name, None, 0
