@@ -9,8 +9,9 @@ export PATH := $(BIN):$(PATH)
 demo: $(VENV)/.runtime
 	$(BIN)/hoststep demo
 
+# Idle OpenMP threads must sleep, or they spin on the core that the other worker needs.
 test: dev
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
