@@ -190,5 +190,6 @@ def past_two_gibibytes(me):
     assert_same(tensor.amax(0), 2 * pattern + 1)
 
 
+@pytest.mark.exhaustive
 def test_past_two_gibibytes():
     launch(past_two_gibibytes, 2)

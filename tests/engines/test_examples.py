@@ -24,6 +24,7 @@ def _python(*arguments):
     return result.stdout
 
 
+@pytest.mark.exhaustive
 def test_fsdp2_learns_and_resumes_on_fewer_ranks(tmp_path):
     def losses(ranks, steps):
         torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
@@ -36,6 +37,7 @@ def test_fsdp2_learns_and_resumes_on_fewer_ranks(tmp_path):
     assert losses(1, 1)[11] < first[1] - 1
 
 
+@pytest.mark.exhaustive
 def test_trainer_lowers_distilgpt2s_held_out_loss():
     pytest.importorskip("transformers")
     output = _python(EXAMPLES / "trainer_distilgpt2.py", "--steps", 3)

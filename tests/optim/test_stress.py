@@ -422,6 +422,7 @@ def test_a_step_allocates_nothing_that_grows_with_the_tensors(kind, dtype, optio
 
 
 @linux_only
+@pytest.mark.exhaustive
 def test_a_tensor_of_more_than_two_to_the_31_elements():
     columns, rows = 2**16, 2**15 + 1
     if memory_figure("/proc/meminfo", "MemAvailable") < 2.5 * rows * columns:

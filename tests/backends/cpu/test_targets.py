@@ -64,6 +64,7 @@ def test_a_target_that_cannot_run_is_refused_before_any_write(pretend, monkeypat
     assert_same_outcome(tensors, inputs("adamw"))
 
 
+@pytest.mark.exhaustive
 def test_older_cpus_get_their_target_and_the_same_bits(tmp_path):
     if platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"):
         pytest.skip("needs qemu-user on x86-64")
