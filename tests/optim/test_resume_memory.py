@@ -1,5 +1,7 @@
 """Resuming from a mapped file holds the state once, and leaves the file free to be replaced."""
 
+import ctypes
+import gc
 import re
 import sys
 from pathlib import Path
@@ -50,6 +52,8 @@ def test_copies_of_the_state_while_resuming(tmp_path, mmap, offload, copies):
     optimizer = hoststep.AdamW([weight], offload=offload)
     with _Peak():
         torch.ones(1)  # A mode's first operation imports much.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or the state could land on pages of earlier tests.
     before = _anonymous_bytes()
     with _Peak() as peak:
         optimizer.load_state_dict(torch.load(file, map_location="cpu", mmap=mmap))
