@@ -49,7 +49,7 @@ OPTIONS = {
     "coefficients": (0.01, 10.0),
     "ema_decay": 0.99,
 }
-FACTORS = {"grad_factor": 0.3, "clip_factor": 0.7}
+FACTORS = {"grad.factor": 0.3, "clip.factor": 0.7}
 _CELLS = {"state.eta": 0.01, "state.mu": 0.5, "state.mu_product": 0.2}
 
 _UNCORRECTED_LAMB = Rule(deepspeed_rules.UncorrectedLamb, hoststep.Lamb._rule.states)

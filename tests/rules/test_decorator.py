@@ -321,3 +321,61 @@ def test_other_misuses():
         State(per="rows")
     with pytest.raises(ValueError, match="cannot start at -1"):
         State(nonnegative=True, init=-1)
+
+
+@over("name", "grad_factor", "clip_factor", "step", "seed_low")
+def test_an_option_can_have_a_name_that_a_step_uses_for_itself(name):
+    source = {}
+    exec(f"def Named(weight, grad, state, *, {name}=0.25): return weight - {name} * grad", source)
+    param = weight([0.0, 0.0], [6.0, 8.0])
+    optimizer = hoststep.optimizer()(source["Named"])([param], max_grad_norm=2.5)
+    optimizer.step(loss_scale=2.0)
+    assert_near(param, [-0.375, -0.5])
+
+
+def test_a_mask_can_wait_for_a_norm():
+    @hoststep.optimizer(mean=State())
+    def Masked(weight, grad, state):
+        state.mean = state.mean + grad
+        return weight - torch.where(state.mean > 0, grad / grad.norm(), 0.0)
+
+    param = weight([0.0, 0.0], [3.0, -4.0])
+    Masked([param]).step()
+    assert_near(param, [-0.6, 0])
+
+
+SOURCES = {
+    "to": lambda x, cell: x.to(x.dtype),
+    "to, copying": lambda x, cell: x.to(x.dtype, copy=True),
+    "to, copying by position": lambda x, cell: x.to(x.dtype, False, True),
+    "to, not blocking": lambda x, cell: x.to(x.dtype, True),
+    "plus": lambda x, cell: +x,
+    "clone": lambda x, cell: x.clone(),
+    "as_tensor": lambda x, cell: torch.as_tensor(x),
+    "norm": lambda x, cell: x.norm(),
+    "item": lambda x, cell: x.norm().item(),
+    "float": lambda x, cell: float(x.norm()),
+    "from an item": lambda x, cell: (x.norm().item() + 1) ** 2,
+    "an item as a tensor": lambda x, cell: torch.tensor(x.norm().item()),
+    "from a cell": lambda x, cell: cell + 1,
+    "a cell's root": lambda x, cell: math.sqrt(cell),
+    "a cell's whole part": lambda x, cell: int(cell),
+    "a cell's item": lambda x, cell: cell.item(),
+}
+
+
+@over("source", *SOURCES)
+def test_writing_in_place_reaches_the_names_that_it_does_in_torch(source):
+    make = SOURCES[source]
+
+    @hoststep.optimizer(cell=State(per="tensor", init=7.0))
+    def Doubling(weight, grad, state):
+        original = grad.clone()
+        made = alias = make(original, state.cell)
+        alias *= 2
+        return original + 10 * made + 100 * alias + 1000 * state.cell
+
+    param = weight([0.0, 0.0], [3.0, 4.0])
+    expected = Doubling.rule(param, param.grad, SimpleNamespace(cell=torch.tensor(7.0)))
+    Doubling([param]).step()
+    assert_near(param, expected)

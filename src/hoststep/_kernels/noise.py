@@ -6,6 +6,7 @@ from itertools import count
 from hoststep._ir import I32, Value, element_index, scalar, tensor_ordinal
 
 _GOLDEN_RATIO = 0x9E3779B9
+_SCALARS = "noise.seed_low", "noise.seed_high", "noise.step"
 
 
 def _mix(bits: Value) -> Value:
@@ -16,13 +17,13 @@ def _mix(bits: Value) -> Value:
 
 
 def noise_scalars(seed: int, step: float) -> dict[str, float]:
-    return {"seed_low": seed % 2**32, "seed_high": (seed >> 32) % 2**32, "step": step % 2**32}
+    return dict(zip(_SCALARS, (seed % 2**32, (seed >> 32) % 2**32, step % 2**32), strict=True))
 
 
 def noise_streams() -> Iterator[Value]:
     """Independent 16-bit noises, one for each buffer that asks. Two share each hash."""
     key = _mix(tensor_ordinal() + _GOLDEN_RATIO)
-    for name in ("seed_low", "seed_high", "step"):
+    for name in _SCALARS:
         key = _mix(key + scalar(name, I32))
     for pair in count(1):
         start = _mix(key + pair * _GOLDEN_RATIO)

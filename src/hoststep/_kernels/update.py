@@ -60,9 +60,9 @@ class Update:
         grad = Nearest(self.grad_dtype).read("grad")
         # A float64 gradient is scaled before it is narrowed, and any other after it is widened.
         grad = grad.to(weight.type) if grad.type is F32 else grad
-        grad = grad * scalar("grad_factor", grad.type)
+        grad = grad * scalar("grad.factor", grad.type)
         if self.clipped:
-            grad = grad * scalar("clip_factor", grad.type)
+            grad = grad * scalar("clip.factor", grad.type)
         # A tensor that the user has zeroed must count as zero, whatever is left of its residual.
         seen = select(abs(weight) <= hidden, weight.lift(0.0), weight) if hidden else weight
         states = {f"state.{name}": f.read(name).to(weight.type) for name, f in self.states}
@@ -77,9 +77,9 @@ def formula_for(source: str | Value, maximize: bool = False) -> Value:
     """How a step works out one of an update kernel's scalars."""
     if isinstance(source, Value):
         return source
-    if source == "step":
+    if source == "noise.step":
         return libm("fmod", COUNT_BEFORE + 1.0, constant(2**32, F64))
-    return -scalar(source, F64) if maximize and source == "grad_factor" else scalar(source, F64)
+    return -scalar(source, F64) if maximize and source == "grad.factor" else scalar(source, F64)
 
 
 @cache

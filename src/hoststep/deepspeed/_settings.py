@@ -11,7 +11,7 @@ Settings = Mapping[str, Any]
 
 Numbers = tuple[float, ...]
 NUMBER_NAMES = (
-    *("state.step", "grad_factor", "lr", "betas[0]", "betas[1]", "eps", "weight_decay"),
+    *("state.step", "grad.factor", "lr", "betas[0]", "betas[1]", "eps", "weight_decay"),
     *("coefficients[0]", "coefficients[1]"),
 )
 """The first is the count before the step. An op may leave out the last two."""

@@ -7,15 +7,13 @@ needs in a scratch area, which stays in the cache. The results are the same bits
 import copy
 from functools import cache
 
-import torch
-
-from hoststep._ir import F32, F64, Buffer, Kernel, Value, reachable
+from hoststep._ir import BOOL, F64, Buffer, Kernel, Value, reachable, rewriter
+from hoststep._ir.interpreter import DTYPES
 
 MOST_CHUNKS = 512
 """Of one tensor. A larger one leaves the cache anyway, and computes its first pass twice."""
 
 CARRY = "carry"
-_DTYPES = {F32: torch.float32, F64: torch.float64}
 
 
 def _with_stores(kernel: Kernel, stores: dict[Buffer, Value]) -> Kernel:
@@ -33,20 +31,18 @@ def split(kernel: Kernel) -> tuple[Kernel, Kernel] | None:
     early = {b: v for b, v in kernel.stores.items() if not reachable([v], "tensor_sum")}
     carried: dict[Value, Buffer] = {}
 
-    @cache
-    def rewrite(value: Value) -> Value:
+    def carry(value: Value) -> Value | None:
         if value.op == "tensor_sum":
             return Value("finished_sum", F64, attr=value)
         if reachable([value], "tensor_sum"):
-            return Value(value.op, value.type, tuple(map(rewrite, value.args)), value.attr)
+            return None
         if any(load.attr in early for load in reachable([value], "load")):
-            return carried.setdefault(
-                value, Buffer(CARRY, _DTYPES.get(value.type, torch.int32))
-            ).load()
+            return carried.setdefault(value, Buffer(CARRY, DTYPES[value.type])).load()
         return value
 
+    rewrite = rewriter(carry)
     late = {b: rewrite(value) for b, value in kernel.stores.items() if b not in early}
-    if len(carried) != 1:
+    if [value.type is BOOL for value in carried] != [False]:  # No buffer loads as a condition.
         return None
     ((value, buffer),) = carried.items()
     return _with_stores(kernel, early | {buffer: value}), _with_stores(kernel, late)

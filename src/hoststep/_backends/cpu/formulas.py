@@ -11,8 +11,8 @@ from hoststep._backends.llvm_text import Function, module
 from hoststep._backends.lowering import Lanes
 from hoststep._ir import Value, reachable
 
-FACTORS = ("grad_factor", "clip_factor")
-"""The named scalars that a launch gives to all of its rows."""
+FACTORS = ("grad.factor", "clip.factor")
+"""The named scalars that a launch gives to all of its rows. No option's name can have a dot."""
 
 
 @dataclass(frozen=True, eq=False)

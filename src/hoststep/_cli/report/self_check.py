@@ -32,7 +32,7 @@ _OPTIMIZERS: dict[Any, dict[str, Any]] = {
     hoststep.Lion: {},
     hoststep.Lamb: {},
 }
-_NUMBERS = {"state.step": 2.0, "grad_factor": 0.5, "clip_factor": 0.75, "prescale": 0.25}
+_NUMBERS = {"state.step": 2.0, "grad.factor": 0.5, "clip.factor": 0.75, "prescale": 0.25}
 _ELEMENTS = 309
 """Two blocks, some whole vectors and a tail."""
 _ELEMENTS_FOR_THREADS = 70_001

@@ -240,15 +240,19 @@ OPERATIONS["ones_like"] = partial(_full_like, fill_value=1.0)
 
 @named("clone")
 def _clone(input: Traced, *, memory_format: Any = None) -> Traced:
-    return Traced(input.run, input.value, input.dims)
+    return Traced(input.run, input.value, input.dims, input.is_immutable)
 
 
-@named("detach", "contiguous")
+@named("item")
+def _item(input: Traced) -> Traced:
+    return Traced(input.run, input.value, input.dims, is_immutable=True)
+
+
+@named("detach", "contiguous", "positive")
 def _same(input: Traced) -> Traced:
     return input
 
 
-OPERATIONS["item"] = _clone
 OPERATIONS["is_complex"] = lambda input: False  # A complex weight is seen as pairs of reals.
 OPERATIONS["is_floating_point"] = lambda input: input.value.type is not BOOL
 
@@ -264,8 +268,10 @@ def _bool(input: Traced) -> Any:
 
 
 @named("to", "type", "type_as", "float")
-def _to(input: Traced, *wanted: Any, **by_name: Any) -> Traced:
+def _to(input: Traced, *wanted: Any, copy: bool = False, **by_name: Any) -> Traced:
     """The arithmetic has one dtype and one device, so this only converts conditions."""
+    if copy or [x for x in wanted if isinstance(x, bool)][1:] == [True]:  # After `non_blocking`.
+        input = _clone(input)
     found = (getattr(x, "dtype", x) for x in (*wanted, *by_name.values()))
     dtype = next((x for x in found if isinstance(x, torch.dtype)), None)
     if dtype is torch.bool:

@@ -28,12 +28,21 @@ def _module_like(module: ModuleType, traced: dict[str, Callable[..., Any]]) -> M
     return copy
 
 
+def _item_of(function: Callable[..., Any], *operands: Any) -> Any:
+    return function(*operands).item()
+
+
 def _log(number: Any, base: Any = None) -> Any:
     return of_numbers("log", number) if base is None else _MATH.log(number) / _MATH.log(base)
 
 
 def _tensor(data: Traced, dtype: Any = None, device: Any = None) -> Any:
-    return data.to(dtype).clone()
+    converted = data.to(dtype)
+    return Traced(data.run, converted.value, converted.dims)
+
+
+def _as_tensor(data: Traced, dtype: Any = None, device: Any = None) -> Any:
+    return _tensor(data, dtype) if data.is_immutable else data.to(dtype)
 
 
 def _extreme(name: str) -> Callable[..., Any]:
@@ -50,7 +59,7 @@ class _Float(float):
 
 class _Int(int):
     def __new__(cls, value: Any = 0, *base: int) -> Any:
-        return of_numbers("trunc", value) if isinstance(value, Traced) else int(value, *base)
+        return _MATH.trunc(value) if isinstance(value, Traced) else int(value, *base)
 
 
 def _own(kinds: Any) -> Any:
@@ -67,14 +76,14 @@ def _isinstance(value: Any, kinds: Any) -> bool:
 _OF_MATH = {name: OPERATIONS[name] for name in (*OF_NUMBERS, "sqrt", "pow", "copysign")}
 _OF_MATH |= {name: OPERATIONS[name] for name in ("isnan", "isinf", "isfinite")}
 _OF_MATH |= {"log": _log, "fabs": abs}
-_MATH = _module_like(math, _OF_MATH)
+_MATH = _module_like(math, {name: partial(_item_of, f) for name, f in _OF_MATH.items()})
 
 # Older releases of torch refuse anything but a number for `alpha`, `value` and the like.
 _WITH_SCALARS = "add", "sub", "addcmul", "addcdiv", "clamp", "clip", "full_like", "nan_to_num"
 _TORCH = _module_like(
     torch,
     {name: partial(Traced.call, name) for name in _WITH_SCALARS}
-    | {"tensor": _tensor, "as_tensor": _tensor, "is_tensor": lambda x: x.dims is not None},
+    | {"tensor": _tensor, "as_tensor": _as_tensor, "is_tensor": lambda x: x.dims is not None},
 )
 
 STAND_INS = {id(getattr(math, name)): getattr(_MATH, name) for name in _OF_MATH}

@@ -89,7 +89,7 @@ class _Namespace:
 
     def __getattr__(self, name: str) -> Any:
         if name == "step":
-            return Traced(self._run, COUNT_BEFORE + 1.0, None)
+            return Traced(self._run, COUNT_BEFORE + 1.0, None, is_immutable=True)
         if name not in self._declared:
             raise RuleError(
                 f"state.{name} is not declared; write @hoststep.optimizer({name}=hoststep.State())"

@@ -78,7 +78,7 @@ class Run:
         return Value("input", self.type, attr=name)
 
     def number(self, name: str) -> Traced:
-        return Traced(self, scalar(name, F64), None)
+        return Traced(self, scalar(name, F64), None, is_immutable=True)
 
     def take(self, operand: Any) -> Traced:
         if isinstance(operand, Traced):
@@ -86,9 +86,9 @@ class Run:
         if getattr(operand, "ndim", None) == 0:  # As `torch.tensor(1.0)` or NumPy gives it.
             operand = operand.item()
         if isinstance(operand, bool):
-            return Traced(self, constant(operand, BOOL), None)
+            return Traced(self, constant(operand, BOOL), None, is_immutable=True)
         if isinstance(operand, Real):
-            return Traced(self, constant(float(operand), F64), None)
+            return Traced(self, constant(float(operand), F64), None, is_immutable=True)
         if isinstance(operand, torch.Tensor):
             raise RuleError(_REAL_TENSOR)
         raise RuleError(f"expected a tensor or a number, not {operand!r}")
@@ -104,7 +104,8 @@ class Run:
             )
             for place, operand in enumerate(taken)
         ]
-        return Traced(self, function(*values), dims)
+        immutable = all(operand.is_immutable for operand in taken)
+        return Traced(self, function(*values), dims, immutable)
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
@@ -116,7 +117,8 @@ def _operator(name: str, reflected: bool = False) -> Any:
 
 def _augmented(name: str) -> Any:
     def method(self: Traced, other: Any) -> Any:
-        return getattr(self, name if self.is_immutable else f"{name}_")(other)
+        outgrows = self.dims is None and getattr(other, "dims", None)
+        return getattr(self, name if self.is_immutable or outgrows else f"{name}_")(other)
 
     return method
 
@@ -152,9 +154,11 @@ class Traced:
     device = torch.device("cpu")
     is_sparse = False
 
-    def __init__(self, run: Run, value: Value, dims: Dims | None) -> None:
+    def __init__(
+        self, run: Run, value: Value, dims: Dims | None, is_immutable: bool = False
+    ) -> None:
         self.run, self.value, self.dims = run, value, dims
-        self.is_immutable = dims is None
+        self.is_immutable = is_immutable
         """`x += 1` then leaves other names for `x` alone, as with Python's numbers."""
 
     def read(self, type: Type, in_kernel: bool) -> Value:
@@ -273,7 +277,7 @@ class Traced:
     __and__ = __rand__ = _operator("logical_and")
     __or__ = __ror__ = _operator("logical_or")
     __xor__ = __rxor__ = _operator("logical_xor")
-    __invert__, __neg__, __pos__ = _operator("logical_not"), _operator("neg"), _operator("clone")
+    __invert__, __neg__, __pos__ = _operator("logical_not"), _operator("neg"), _operator("positive")
     __abs__, __floor__, __ceil__ = _operator("abs"), _operator("floor"), _operator("ceil")
     __lt__, __le__, __gt__ = _operator("lt"), _operator("le"), _operator("gt")
     __ge__, __eq__, __ne__ = _operator("ge"), _equality("eq"), _equality("ne")
