@@ -22,7 +22,7 @@ from hoststep._kernels import (
     conversion_kernel,
     formula_for,
     noise_scalars,
-    numbers_in,
+    numbers_of,
     square_sum_kernel,
     update_kernel,
 )
@@ -166,7 +166,7 @@ OTHER_SAMPLES = {
 
 def named_numbers(step, lr=OPTIONS["lr"]):
     """All that a formula can read, but for the factors."""
-    numbers = dict(pair for item in OPTIONS.items() for pair in numbers_in(*item))
+    numbers = numbers_of(OPTIONS)
     numbers |= noise_scalars(2**63 + 2**31 + 5, step) | _CELLS
     return numbers | {"lr": lr, "prescale": 0.3, "state.step": step - 1.0}
 

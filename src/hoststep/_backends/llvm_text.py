@@ -59,6 +59,14 @@ class Function:
     def smaller(self, left: str | int, right: str | int) -> str:
         return self.call("i64", "llvm.smin.i64", ("i64", left), ("i64", right))
 
+    def divide_up(self, number: str, divisor: str | int) -> str:
+        padded = self.integer("add", number, self.integer("sub", divisor, 1))
+        return self.integer("udiv", padded, divisor)
+
+    def prefetch(self, address: str) -> None:
+        hints = ("i32", 0), ("i32", 3), ("i32", 1)  # Read, keep, data.
+        self.call("void", "llvm.prefetch.p0", ("ptr", address), *hints)
+
     def element(self, type: str, base: str, index: str | int) -> str:
         """The address of `base[index]`."""
         if index == 0:

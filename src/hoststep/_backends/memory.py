@@ -12,6 +12,18 @@ def extent(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> 
     return (last + 1) * dtype.itemsize if all(shape) else 0
 
 
+def span_of(tensor: Tensor) -> tuple[int, int]:
+    """A strided tensor's address and extent."""
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.nbytes
+    return tensor.data_ptr(), extent(tensor.dtype, tensor.shape, tensor.stride())
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether Python code, and not the tensor's own memory, says what its values are."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def is_backed(tensor: Tensor, address: int, size: int) -> bool:
     """Whether `size` bytes from `address` lie in the tensor's storage, which can be freed."""
     if not size:
@@ -26,11 +38,7 @@ def is_backed(tensor: Tensor, address: int, size: int) -> bool:
 
 def check_backed(tensor: Tensor, role: str) -> None:
     """Raises ValueError unless every element of a strided tensor lies in its storage."""
-    if tensor.is_contiguous():
-        size = tensor.nbytes
-    else:
-        size = extent(tensor.dtype, tensor.shape, tensor.stride())
-    if not is_backed(tensor, tensor.data_ptr(), size):
+    if not is_backed(tensor, *span_of(tensor)):
         raise ValueError(f"{role}'s storage has been freed or is too small")
 
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from hoststep._backends import requested_target
-from hoststep._backends.cpu.targets import choose_target
+from hoststep._backends.cpu.targets import target_name
 from hoststep._backends.cpu.threads import choose_threads, usable_cores
 
 
@@ -29,12 +28,6 @@ def versions(*packages: str) -> dict[str, str | None]:
         except metadata.PackageNotFoundError:
             found[package] = None
     return found
-
-
-def target_name() -> str:
-    """Raises ValueError if HOSTSTEP_TARGET names none that runs here."""
-    requested = requested_target()
-    return requested if requested == "sycl" else choose_target(requested).name
 
 
 def summary() -> dict[str, Any]:

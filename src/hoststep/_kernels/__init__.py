@@ -2,7 +2,7 @@
 
 from hoststep._kernels.noise import noise_scalars
 from hoststep._kernels.passes import conversion_kernel, square_sum_kernel
-from hoststep._kernels.rule import Rule, form_of, numbers_in
+from hoststep._kernels.rule import Rule, form_of, numbers_in, numbers_of
 from hoststep._kernels.state import State
 from hoststep._kernels.tracing.calls import torch_call
 from hoststep._kernels.tracing.trace import COUNT_BEFORE, Trace
@@ -22,6 +22,7 @@ __all__ = [
     "formula_for",
     "noise_scalars",
     "numbers_in",
+    "numbers_of",
     "square_sum_kernel",
     "torch_call",
     "update_kernel",

@@ -35,6 +35,10 @@ def numbers_in(name: str, value: Any) -> Iterator[tuple[str, float]]:
             yield from numbers_in(f"{name}[{place}]", part)
 
 
+def numbers_of(options: Mapping[str, Any]) -> dict[str, float]:
+    return dict(pair for item in options.items() for pair in numbers_in(*item))
+
+
 def _objects_in(form: Any) -> Iterator[Any]:
     if type(form) is tuple:
         for part in form:

@@ -6,6 +6,11 @@ from numbers import Real
 _EXTENTS = ("element", "row", "column", "tensor")
 
 
+def all_dims(ndim: int) -> frozenset[int]:
+    """A weight with no dimension counts as having one."""
+    return frozenset(range(max(ndim, 1)))
+
+
 @dataclass(frozen=True)
 class State:
     """One quantity of a rule's state, for `hoststep.optimizer`.
@@ -46,6 +51,6 @@ class State:
 
     def dims(self, ndim: int) -> frozenset[int]:
         """The dimensions along which it varies, for a weight that has `ndim`."""
-        every = frozenset(range(max(ndim, 1)))
+        every = all_dims(ndim)
         dropped = {"element": (), "row": [len(every) - 1], "column": [ndim - 2], "tensor": every}
         return every.difference(dropped[self.per])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hoststep._backends import DEVICE_TYPES
-from hoststep._backends.memory import check_backed, extent, overlaps_itself
+from hoststep._backends.memory import check_backed, extent, is_wrapper, overlaps_itself
 from hoststep._placement.overlap import Spans
 
 
@@ -34,7 +34,7 @@ def check_addressable(tensor: object, role: str) -> None:
         raise TypeError(
             f"{role} must be dense, not {'nested' if tensor.is_nested else tensor.layout}"
         )
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if is_wrapper(tensor):
         raise TypeError(f"{role} is a {type(tensor).__name__}, which has no plain memory to update")
     if tensor.is_neg() or tensor.is_conj():
         raise ValueError(f"{role} is a lazily negated or conjugated view; give it a clone()")

@@ -4,6 +4,10 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import accumulate
 
+from torch import Tensor
+
+from hoststep._backends.memory import span_of
+
 
 class Spans:
     """A fixed set of address ranges."""
@@ -20,6 +24,11 @@ class Spans:
     def meets(self, start: int, end: int) -> bool:
         before = bisect_left(self._starts, end)
         return before > 0 and start < end and self._reaches[before - 1] > start
+
+
+def lie_apart(tensors: Iterable[Tensor]) -> bool:
+    """False also of views that only interleave."""
+    return Spans((start, start + size) for start, size in map(span_of, tensors)).disjoint
 
 
 def waves(written: list[list[tuple[int, int]]]) -> list[list[int]]:

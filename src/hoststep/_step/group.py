@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hoststep._backends.words import start_of, words
-from hoststep._kernels import form_of, noise_scalars, numbers_in
+from hoststep._kernels import form_of, noise_scalars, numbers_in, numbers_of
 from hoststep._step.options import WHOLE, Options, Within, read_option
 from hoststep._step.probe.records import NEVER, GroupField, OptionField, Verdict
 
@@ -40,7 +40,7 @@ class Group:
         self._spec = spec
         self.read = spec.read(group, where)
         """The options as Python last found them."""
-        numbers = dict(pair for item in self.read.items() for pair in numbers_in(*item))
+        numbers = numbers_of(self.read)
         numbers |= noise_scalars(self.read["seed"], 0)
         self.names, self.numbers = tuple(numbers), array("d", numbers.values())
         self._places = {name: place for place, name in enumerate(self.names)}

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from hoststep._backends.memory import extent
 from hoststep._placement import overlap
 from hoststep._placement.checks import is_addressable
 from hoststep._placement.offload.hooks import GradientHooks
@@ -49,11 +48,7 @@ class UsedGradient(Tensor):
 def _entangled(params: Sequence[Tensor]) -> set[int]:
     """The ids of those that share memory. Backward may need one after it has finished another."""
     plain = [param for param in params if is_addressable(param) and not param.is_meta]
-    spans = [
-        (p.data_ptr(), p.nbytes if p.is_contiguous() else extent(p.dtype, p.shape, p.stride()))
-        for p in plain
-    ]
-    if overlap.Spans((start, start + size) for start, size in spans).disjoint:
+    if overlap.lie_apart(plain):
         return set()
     storages = [param.untyped_storage().data_ptr() for param in plain]
     uses = Counter(storages)

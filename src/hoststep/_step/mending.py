@@ -135,11 +135,7 @@ class Mended:
                     self._storage(slot)
 
         def state_bytes() -> int:
-            return sum(
-                buffer.length(slot.weight.numel()) * buffer.dtype.itemsize
-                for slot in slots.values()
-                for buffer in self._storage(slot).buffers
-            )
+            return sum(self._storage(s).nbytes(s.weight.numel()) for s in slots.values())
 
         names, params = [s.name for s in slots.values()], [s.weight for s in slots.values()]
         grads = [self._unmirrored.setdefault(i, g.values) for i, g in self.gradients.items()]

@@ -1,8 +1,8 @@
 """The read-only pass that takes the norm of all gradients, and what clipping makes of it."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,6 +27,10 @@ class Norm(NamedTuple):
         return torch.tensor(
             self.value, dtype=torch.float64 if wide else torch.float32, device="cpu"
         )
+
+
+def is_measured(options: Mapping[str, Any]) -> bool:
+    return options["max_grad_norm"] is not None or options["skip_nonfinite"]
 
 
 def norm_row(grad: Tensor) -> Row:

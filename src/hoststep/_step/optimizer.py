@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from hoststep._kernels import AVERAGE, Rule, numbers_in
+from hoststep._kernels import AVERAGE, Rule, numbers_of
 from hoststep._placement.checks import Naming, check_writable
 from hoststep._placement.uncompiled import uncompiled
 from hoststep._step import loading, saving, sharding, stored
@@ -50,6 +50,13 @@ def _split_off_names(group: dict[str, Any]) -> None:
         group["params"] = given = list(group["params"])
         if given and all(isinstance(pair, tuple) for pair in given):
             group["param_names"], group["params"] = map(list, zip(*given, strict=True))
+
+
+def evaluate(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
 
 
 class HostOptimizer(Optimizer):
@@ -116,7 +123,7 @@ class HostOptimizer(Optimizer):
     def _try_rule(self, group: dict[str, Any], options: Mapping[str, Any]) -> None:
         """So that a mistake in the rule, or options that it refuses, show before training."""
         params = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
-        numbers = dict(pair for item in options.items() for pair in numbers_in(*item))
+        numbers = numbers_of(options)
         trained = (
             p
             for p in params
@@ -162,10 +169,7 @@ class HostOptimizer(Optimizer):
 
         Gradients are divided by `loss_scale` on the way, and are never modified.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluate(closure)
         self._take_step(loss_scale)
         return loss
 

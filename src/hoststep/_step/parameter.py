@@ -20,13 +20,13 @@ from hoststep._step import sharding
 from hoststep._step.binding import bind, check
 from hoststep._step.gradient import Gradient
 from hoststep._step.group import Group
-from hoststep._step.norm import norm_row
+from hoststep._step.norm import is_measured, norm_row
 from hoststep._step.probe.records import Role
 from hoststep._step.probe.watches import Form, Watch
 from hoststep._step.slot import Slot
 from hoststep._step.sparse import Selection
 from hoststep._step.stages import Operands, Stages
-from hoststep._step.storage import BLOCK_LAYOUT_KEY, StateDict, Storage, raw, raw_buffer
+from hoststep._step.storage import BLOCK_LAYOUT_KEY, StateDict, Storage, raw
 from hoststep._step.stored import read_step
 
 _BAD_COUNT = -1.0
@@ -112,14 +112,6 @@ class ParameterSlot(Slot):
         """What its watches are for."""
         return weight, grad, *map(sharding.local, map(state.get, self.storage.keys))
 
-    def written(self, weight: Tensor, state: StateDict) -> list[Tensor]:
-        """The raw weight and moments, in the kernel's order."""
-        weight = raw(weight)
-        return [
-            weight,
-            *(raw_buffer(state[b.name], b, weight.numel()) for b in self.storage.buffers),
-        ]
-
     def build(
         self, weight: Tensor, gradient: Gradient, state: StateDict, storage: Storage, ordinal: int
     ) -> None:
@@ -128,7 +120,7 @@ class ParameterSlot(Slot):
         param, options, (grad, selection, named) = self.weight, self.group.read, gradient
         self.storage, self.split = storage, sharding.split_of(param)
         _check_stages(param, storage)
-        written = self.written(weight, state)
+        written = storage.written(weight, state)
         for key in (*storage.cells, *storage.lines):
             check_addressable(state[key], f"state {key!r}")
             check_writable(state[key], f"state {key!r}")
@@ -197,14 +189,13 @@ class ParameterSlot(Slot):
                 ("weight", "grad", *storage.keys), places, watched, strict=True
             )
         ]
-        measured = options["max_grad_norm"] is not None or options["skip_nonfinite"]
         found_natively = weight is param and not (by_python or self.trades)
         self._built_for = _outline(gradient, state)
         special = options["undo"] or not found_natively
         self.fill(
             watches,
             row,
-            norm_row(raw(grad)) if measured else None,
+            norm_row(raw(grad)) if is_measured(options) else None,
             len(state) * found_natively,
             special,
         )
@@ -242,16 +233,15 @@ class ParameterSlot(Slot):
         stages, storage, (_, selection, named) = self.stages, self.storage, gradient
         assert stages
         state = dict(zip(storage.keys, given[2:], strict=True))
-        whole, grad = self.written(given[0], state), raw(given[1])
+        whole, grad = storage.written(given[0], state), raw(given[1])
         lines = {name: state[name] for name in storage.lines}
-        per_block = [False, *(buffer.per_block for buffer in storage.buffers)]
         written, backups, rows = whole, self.backups, None
         if selection is not None:
             lines = {name: selection.take(line) for name, line in lines.items()}
             if _is_in_place(selection, grad):
                 (rows,) = selection.index
             else:
-                written = list(map(selection.take, whole, per_block))
+                written = list(map(selection.take, whole, storage.per_block))
             if self.group.read["undo"]:
                 likes = written if rows is None else [grad] * len(whole)
                 backups = [
@@ -272,7 +262,7 @@ class ParameterSlot(Slot):
         ).run()
         launch([self.row], Work.CELLS)
         if selection is not None and rows is None:
-            for tensor, values, blocked in zip(whole, written, per_block, strict=True):
+            for tensor, values, blocked in zip(whole, written, storage.per_block, strict=True):
                 selection.put(tensor, values, blocked)
         # One line's new value may be another's old one.
         for name, values in {name: values.clone() for name, values in small.items()}.items():

@@ -29,6 +29,7 @@ from hoststep._ir import (
 )
 from hoststep._ir.interpreter import DTYPES, OPERATIONS
 from hoststep._kernels import State, Update, update_kernel
+from hoststep._kernels.state import all_dims
 from hoststep._kernels.tracing.calls import Call
 from hoststep._kernels.tracing.paths import formula_of, is_branch
 from hoststep._kernels.tracing.traced import Dims, as_float
@@ -80,7 +81,7 @@ class Stages:
 
     def __init__(self, update: Update, declared: Mapping[str, State], ndim: int) -> None:
         self.kernel, read = update_kernel(update), update.reader()
-        self.all_dims = Dims(range(max(ndim, 1)))
+        self.all_dims = all_dims(ndim)
         self._given = {f"state.{name}": state.dims(ndim) for name, state in declared.items()}
         self.small = {
             name: read(value)

@@ -34,6 +34,15 @@ _CLIPS_IN_BACKWARD = (
 )
 
 
+def _launch(
+    table: Table[ParameterSlot], written: list[Tensor], states: States, factors: tuple[float, float]
+) -> None:
+    table.bump(written)
+    if faulty := table.launch(Work.STEP, *factors):
+        slot = table.slots[table.active()[faulty - 1]]
+        slot.refuse(states[slot.weight])
+
+
 class Stepper:
     """Only its ordinals are saved: a copy or a loaded optimizer starts with a new one.
 
@@ -69,18 +78,8 @@ class Stepper:
         """`overflowed` is GradScaler's verdict."""
         held: list[Any] = []
         written: list[Tensor] = []
-        table, found = self._table, states if isinstance(states, dict) else {}
-        if (
-            table is None
-            or self._target != requested_target()
-            or not (self._rule.sealed or self._is_traced())
-        ):
-            table, verdict = self._start_afresh(), Verdict.REGROUP
-        else:
-            verdict = table.probe(groups, found, None, held, written)
-        if verdict & _OF_GROUPS:
-            table = self._regroup(table, groups, states, verdict)
-            verdict = table.probe(None, found, None, held, written)
+        found = states if isinstance(states, dict) else {}
+        table, verdict = self._probe(groups, states, found, held, written)
         if not groups:
             return
         if verdict or self.whole["undo"] or self.offload:
@@ -94,10 +93,7 @@ class Stepper:
         )
         self.skipped, self.past = factors is None, None
         if factors is not None:
-            table.bump(written)
-            if faulty := table.launch(Work.STEP, *factors):
-                slot = table.slots[table.active()[faulty - 1]]
-                slot.refuse(states[slot.weight])
+            _launch(table, written, states, factors)
 
     @property
     def slots(self) -> Sequence[ParameterSlot]:
@@ -105,13 +101,30 @@ class Stepper:
 
     def read_groups(self, groups: list[dict[str, Any]], states: States) -> None:
         """What `step` does first, for a step that is taken in parts."""
+        self._probe(groups, states, None, [], [])
+
+    def _probe(
+        self,
+        groups: list[dict[str, Any]],
+        states: States,
+        found: States | None,
+        held: list[Any],
+        written: list[Tensor],
+    ) -> tuple[Table[ParameterSlot], int]:
+        """The table of today's groups, and the verdict on its slots, whose state is in `found`."""
         table = self._table
-        if table is None or self._target != requested_target() or not self._is_traced():
+        if (
+            table is None
+            or self._target != requested_target()
+            or not (self._rule.sealed or self._is_traced())
+        ):
             table, verdict = self._start_afresh(), Verdict.REGROUP
         else:
-            verdict = table.probe(groups, None, None, [], [])
+            verdict = table.probe(groups, found, None, held, written)
         if verdict & _OF_GROUPS:
-            self._regroup(table, groups, states, verdict)
+            table = self._regroup(table, groups, states, verdict)
+            verdict = table.probe(None, found, None, held, written)
+        return table, verdict
 
     def table_of(self, slots: Sequence[ParameterSlot]) -> Table[ParameterSlot]:
         """Backward finishes the same parts at each step, so their tables are kept."""
@@ -132,10 +145,7 @@ class Stepper:
         if verdict or self.whole["undo"] or self.offload:
             known = self._rule, self.ordinals, self.offload
             return Mended(table, states, *known, verdict, retained=True)
-        table.bump(written)
-        if faulty := table.launch(Work.STEP, *factors):
-            slot = table.slots[table.active()[faulty - 1]]
-            slot.refuse(states[slot.weight])
+        _launch(table, written, states, factors)
         return None
 
     def route_gradients(self, groups: Sequence[dict[str, Any]]) -> None:
@@ -148,12 +158,11 @@ class Stepper:
 
         def state_bytes() -> int:
             return sum(
-                buffer.length(param.numel()) * buffer.dtype.itemsize
+                storage_for(param, self._rule, options).nbytes(param.numel())
                 for index, group in enumerate(groups)
                 for options in [self._options.read(group, in_group(index))]
                 for param in group["params"]
                 if param.requires_grad and param.dtype in WEIGHT_DTYPES
-                for buffer in storage_for(param, self._rule, options).buffers
             )
 
         self.offload = self.offload or Offload()
@@ -197,7 +206,7 @@ class Stepper:
             table = self._relist(table, groups, read, states)
         if read:
             self.whole = whole = read[0].read
-            self.measures = whole["max_grad_norm"] is not None or whole["skip_nonfinite"]
+            self.measures = norm.is_measured(whole)
             self.offload = (self.offload or Offload()) if whole["offload"] else None
             self.route_gradients(groups)
             self.norm = self.norm if self.measures else None

@@ -90,6 +90,19 @@ class Storage:
         moments = (buffer for name, format in self.moments for buffer in format.buffers(name))
         return *self.residuals, *moments, *[self.average] * self.averaged
 
+    def written(self, weight: Tensor, state: StateDict) -> list[Tensor]:
+        """The raw weight and moments, in the kernel's order."""
+        weight = raw(weight)
+        return [weight, *(raw_buffer(state[b.name], b, weight.numel()) for b in self.buffers)]
+
+    @cached_property
+    def per_block(self) -> tuple[bool, ...]:
+        """For each of those, whether it has one value for each block."""
+        return False, *(buffer.per_block for buffer in self.buffers)
+
+    def nbytes(self, elements: int) -> int:
+        return sum(buffer.length(elements) * buffer.dtype.itemsize for buffer in self.buffers)
+
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """All that a step needs of the state dict."""
@@ -112,7 +125,7 @@ class Storage:
 
     @cached_property
     def has_blocks(self) -> bool:
-        return any(buffer.per_block for buffer in self.buffers)
+        return any(self.per_block)
 
     @cached_property
     def staged(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hoststep._backends.memory import check_backed
+from hoststep._backends.memory import check_backed, is_wrapper
 from hoststep._formats import Format, Nearest, ScaledBytes, moment_format, weight_format
 from hoststep._ir import Buffer
 from hoststep._kernels import AVERAGE, Rule, State
@@ -80,7 +80,7 @@ def holds(state: Mapping[str, Any], name: str) -> bool:
 def check_readable(tensor: Tensor, role: str) -> None:
     """torch's own operations do not look whether a tensor's memory is there."""
     shard = sharding.local(tensor)
-    if type(shard).__torch_dispatch__ is Tensor.__torch_dispatch__ and not shard._is_zerotensor():
+    if not is_wrapper(shard) and not shard._is_zerotensor():
         check_backed(shard, role)
 
 

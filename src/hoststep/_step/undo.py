@@ -14,7 +14,7 @@ from hoststep._placement.layout import dense_like
 from hoststep._step import sharding
 from hoststep._step.parameter import ParameterSlot
 from hoststep._step.sparse import Selection
-from hoststep._step.storage import StateDict, States, Storage, expected_form, raw, raw_buffer
+from hoststep._step.storage import StateDict, States, Storage, expected_form
 from hoststep._step.stored import line_shape
 
 ABSENT = object()
@@ -71,9 +71,7 @@ class Entry:
 
     def _targets(self, state: StateDict) -> list[tuple[Tensor, Tensor, bool]]:
         """Each raw tensor, its old values, and whether it has one for each block."""
-        weight, buffers = raw(self.param), self.storage.buffers
-        tensors = [weight, *(raw_buffer(state[b.name], b, weight.numel()) for b in buffers)]
-        per_block = [False, *(buffer.per_block for buffer in buffers)]
+        tensors, per_block = self.storage.written(self.param, state), self.storage.per_block
         lines = [(state[key], old, False) for key, old in self.lines.items()]
         return [*zip(tensors, self.backups, per_block, strict=True), *lines]
 

@@ -11,8 +11,9 @@ from torch.optim.optimizer import ParamsT
 from hoststep._placement.checks import Naming, check_addressable, check_writable
 from hoststep._step import loading, sparse
 from hoststep._step.interrupts import Uninterrupted
+from hoststep._step.optimizer import evaluate
 from hoststep.deepspeed import cpu_adam
-from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step, evaluate
+from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step
 from hoststep.deepspeed._rollback import roll_back
 from hoststep.deepspeed._rules import Variant, adagrad, adam, lion
 from hoststep.deepspeed._settings import finite, of_group

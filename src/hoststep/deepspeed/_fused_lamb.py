@@ -11,7 +11,8 @@ from torch.optim.optimizer import ParamsT
 from hoststep._backends import Work
 from hoststep._step import loading, norm, sharding
 from hoststep._step.engines import refuse_layer_norms
-from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step, evaluate
+from hoststep._step.optimizer import evaluate
+from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step
 from hoststep.deepspeed._rules import Variant, lamb
 from hoststep.deepspeed._settings import check, finite
 from hoststep.deepspeed._updates import HOST_OR_XPU, Contract

@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from hoststep._placement.checks import Naming, is_addressable
 from hoststep._step import engines, loading, saving, sharding, stored
+from hoststep._step.group import parameter_name
 from hoststep._step.interrupts import Uninterrupted
 from hoststep._step.table import Given
 from hoststep.deepspeed._rules import Variant
@@ -19,13 +20,6 @@ from hoststep.deepspeed._updates import Contract, Updates
 
 Closure = Callable[[], Any]
 Group = dict[str, Any]
-
-
-def evaluate(closure: Closure | None) -> Any:
-    if closure is None:
-        return None
-    with torch.enable_grad():
-        return closure()
 
 
 def shaped_like(weight: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +58,7 @@ class Step:
     def name_of(self, index: int) -> str:
         for number, group in enumerate(self._optimizer.param_groups):
             if index < len(group["params"]):
-                return f"parameter {index} of group {number}"
+                return parameter_name(group, number, index)
             index -= len(group["params"])
         raise IndexError(index)
 

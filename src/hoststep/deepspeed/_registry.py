@@ -3,8 +3,7 @@
 import logging
 import operator
 
-from hoststep._backends import requested_target
-from hoststep._backends.cpu.targets import choose_target
+from hoststep._backends.cpu.targets import target_name
 from hoststep.deepspeed._settings import Settings, check
 
 logger = logging.getLogger("hoststep.deepspeed")
@@ -29,8 +28,7 @@ class Registry:
         optimizer_id = operator.index(optimizer_id)
         check(settings)
         if should_log:
-            requested = requested_target()
-            target = requested if requested == "sycl" else choose_target(requested).name
+            target = target_name()
             shown = ", ".join(f"{name}={value}" for name, value in settings.items())
             _announce(f"hoststep's {self._optimizer} {optimizer_id} runs on {target}: {shown}")
         self._modes[optimizer_id] = settings.get("adamw_mode", False)

@@ -1,24 +1,19 @@
 """What keeps a tensor from being read or written. torch's own copies do not look, and crash."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 
 import torch
 
-from hoststep._backends.memory import check_backed, extent, overlaps_itself
+from hoststep._backends.memory import check_backed, is_wrapper, overlaps_itself
+from hoststep._placement.overlap import lie_apart
 
 # In torch's words for an expanded tensor.
 _OVERLAPS = "more than one element of the tensor refers to a single memory location; use a clone()"
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether Python code, and not the tensor's own memory, says what its values are."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
 def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The strided CPU tensors that hold its values, as far as it tells."""
-    if _is_wrapper(tensor):
+    if is_wrapper(tensor):
         names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
         members = (getattr(tensor, name) for name in names)
         return [part for each in members if isinstance(each, torch.Tensor) for part in _parts(each)]
@@ -28,13 +23,7 @@ def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def share_memory(tensors: Sequence[torch.Tensor]) -> bool:
-    """Also true of views that only interleave."""
-    spans = sorted(
-        (part.data_ptr(), extent(part.dtype, part.shape, part.stride()))
-        for tensor in tensors
-        for part in _parts(tensor)
-    )
-    return any(start + size > following for (start, size), (following, _) in pairwise(spans))
+    return not lie_apart(part for tensor in tensors for part in _parts(tensor))
 
 
 def why_unreadable(tensor: torch.Tensor) -> str:

@@ -44,7 +44,7 @@ def _call(code: Function, result: str, name: str, argument: str = "") -> str:
 
 def without_gil(address: int, target: Target) -> Callable[[bytes, int, int], int]:
     """For an `i64 (ptr, ptr, i64)` at `address`. The arguments' number and types go unchecked."""
-    code = Function(f"define ptr @builtin(ptr %self, ptr %arguments, i64 %count) {jit.ATTRIBUTES}")
+    code = Function(jit.header("ptr", "builtin", "ptr %self, ptr %arguments, i64 %count"))
     first, second, third = (f"ptr {code.read('ptr', '%arguments', index)}" for index in range(3))
     record = _call(code, "ptr", "PyBytes_AsString", first)
     data = _call(code, "ptr", "PyLong_AsVoidPtr", second)

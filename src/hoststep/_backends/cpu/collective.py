@@ -21,7 +21,7 @@ import torch
 
 from hoststep._backends.cpu import builtin, jit, loops, waiting
 from hoststep._backends.cpu.float_mode import ieee_mode
-from hoststep._backends.cpu.targets import Target
+from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Function, module
 from hoststep._ir import Kernel
 
@@ -29,7 +29,6 @@ SLOT_BYTES = 2**20
 _HEADER_BYTES = 4096
 REGION_BYTES = _HEADER_BYTES + 2 * SLOT_BYTES
 MOST_RANKS = 256
-_CACHE_LINE = 64
 # Slicing takes one more step, and saves each rank summing all of every other's data.
 _SLICED_FROM_BYTES = 32 * 1024
 
@@ -92,10 +91,10 @@ class _Steps:
             "icmp sge", self.tensor.length, _field(code, "%plan", _Plan.sliced_from)
         )
         # A slot has room for one slice of each rank.
-        self.room = code.integer("and", code.integer("udiv", SLOT_BYTES, self.ranks), -_CACHE_LINE)
+        self.room = code.integer("and", code.integer("udiv", SLOT_BYTES, self.ranks), -CACHE_LINE)
         all_rooms = code.integer("mul", self.room, self.ranks)
-        self.chunk_bytes = code.let(f"select i1 {self.sliced}, i64 {all_rooms}, i64 {SLOT_BYTES}")
-        chunks = self.divide_up(self.tensor.length, self.chunk_bytes)
+        self.chunk_bytes = code.choose(self.sliced, all_rooms, SLOT_BYTES)
+        chunks = code.divide_up(self.tensor.length, self.chunk_bytes)
         self.chunks = code.call("i64", "llvm.smax.i64", ("i64", chunks), ("i64", 1))
         last_step = code.integer("add", self.chunks, code.let(f"zext i1 {self.sliced} to i64"))
         with code.forever():
@@ -174,11 +173,6 @@ class _Steps:
         start = code.element(f"[{SLOT_BYTES} x i8]", slots, slot)
         return code.element("i8", start, code.integer("mul", room_of, self.room))
 
-    def divide_up(self, number: str, divisor: str) -> str:
-        code = self.code
-        padded = code.integer("add", number, code.integer("sub", divisor, 1))
-        return code.integer("udiv", padded, divisor)
-
     def part(self, whole: _Span, index: str, size: str) -> _Span:
         """The last parts are short or empty."""
         code = self.code
@@ -188,8 +182,8 @@ class _Steps:
 
     def slice(self, chunk: _Span, rank: str) -> _Span:
         code = self.code
-        lines = self.divide_up(chunk.length, code.integer("mul", self.ranks, _CACHE_LINE))
-        return self.part(chunk, rank, code.integer("mul", lines, _CACHE_LINE))
+        lines = code.divide_up(chunk.length, code.integer("mul", self.ranks, CACHE_LINE))
+        return self.part(chunk, rank, code.integer("mul", lines, CACHE_LINE))
 
     def with_chunk(self, step: str, lag: int, visit: Callable[[_Span], None]) -> None:
         index = self.code.integer("sub", step, lag)
@@ -204,7 +198,7 @@ class _Steps:
         """Streams the whole cache lines, and copies the rest."""
         code = self.code
         slot = self.slot(self.rank, self.filling, room_of)
-        streamed = code.integer("and", span.length, -_CACHE_LINE)
+        streamed = code.integer("and", span.length, -CACHE_LINE)
         for index, address in enumerate((span.address, slot)):
             code.write("ptr", address, self.addresses, index)
         self.run(_field(code, self.state, _State.stream, "ptr"), code.integer("udiv", streamed, 4))
@@ -217,7 +211,7 @@ class _Steps:
     def run(self, kernel: str, elements: str) -> None:
         self.code.do(
             f"call void {kernel}(ptr {self.addresses}, i64 0, i64 {elements}, "
-            "ptr null, ptr null, i32 0, i32 0)"
+            "ptr null, ptr null, i32 0, i32 0, ptr null)"
         )
 
     def sum(self, span: _Span, room_of: str | int) -> None:

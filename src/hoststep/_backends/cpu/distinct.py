@@ -28,7 +28,7 @@ class Distinct(NamedTuple):
 def _source() -> str:
     """Gives how many are distinct, or -1 for one that is not below `limit`."""
     parameters = "ptr %list, i64 %count, i64 %limit, ptr %table, i64 %bits, ptr %found"
-    code = Function(f"define i64 @distinct({parameters}) {jit.ATTRIBUTES}")
+    code = Function(jit.header("i64", "distinct", parameters))
     numbers, firsts, repeats, owners = (
         code.element("i64", "%found", code.integer("mul", "%count", field))
         for field in range(len(Distinct._fields))

@@ -12,7 +12,7 @@ from functools import cache
 
 from hoststep._backends.cpu import carrying, jit, strided
 from hoststep._backends.cpu.float_mode import ieee_mode
-from hoststep._backends.cpu.targets import Target
+from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Fields, Function, module
 from hoststep._ir import BLOCK
 
@@ -94,16 +94,12 @@ _WARMED = (RowField.ADDRESSES, RowField.SCALARS)
 
 
 def _function(name: str, parameters: str, result: str = "internal void") -> Function:
-    return Function(f"define {result} @{name}({parameters}) {jit.ATTRIBUTES}")
+    return Function(jit.header(result, name, parameters))
 
 
 def _length(code: Function, row: str) -> str:
     stop, start = code.read("i64", row, RowField.STOP), code.read("i64", row, RowField.START)
     return code.integer("sub", stop, start)
-
-
-def _pieces(code: Function, whole: str, piece: str | int) -> str:
-    return code.integer("udiv", code.integer("add", whole, code.integer("sub", piece, 1)), piece)
 
 
 def _find_row(code: Function, chunk: str, current: str) -> str:
@@ -172,13 +168,9 @@ def _work(target: Target) -> Function:
     code = _function("work", "ptr %phase, i64 %thread")
     # Another thread has just written all this. Asked for together, it comes in the time of one.
     for place in range(1 + len(_WARMED)):
-        for line in range(2):
-            address = code.element(
-                "[64 x i8]", code.read("ptr", "%phase", _Phase.WARM + place), line
-            )
-            code.call(
-                "void", "llvm.prefetch.p0", ("ptr", address), ("i32", 0), ("i32", 3), ("i32", 1)
-            )
+        warm = code.read("ptr", "%phase", _Phase.WARM + place)
+        for line in 0, CACHE_LINE:
+            code.prefetch(code.element("i8", warm, line))
     shop = code.read("ptr", "%phase", _Phase.SHOP)
     threads, chunks = (code.read("i64", "%phase", f) for f in (_Phase.THREADS, _Phase.CHUNKS))
     offset = code.integer("mul", "%thread", code.read("i64", shop, Shop.SCRATCH_PER_THREAD))
@@ -291,7 +283,7 @@ def _write_cells(code: Function) -> None:
 def _add_up(code: Function, row: str) -> None:
     """Adds the row's partial sums, in chunk order."""
     count = code.read("i64", row, RowField.SUM_COUNT)
-    terms = code.integer("mul", count, _pieces(code, _length(code, row), CHUNK))
+    terms = code.integer("mul", count, code.divide_up(_length(code, row), CHUNK))
     with code.loop(0, count) as which:
         total = code.variable("double", "0.0")
         with code.loop(which, terms, count) as place:
@@ -318,7 +310,7 @@ def _take_run(code: Function, first: str, threads: str) -> tuple[str, str, str, 
         row = code.read("ptr", "%rows", index)
         length = _length(code, row)
         with_it = code.integer("add", code.read("i64", elements), length)
-        code.increase(chunks, _pieces(code, length, CHUNK))
+        code.increase(chunks, code.divide_up(length, CHUNK))
         fits = code.both(
             code.integer("icmp sle", with_it, code.integer("mul", threads, _CACHED_ELEMENTS)),
             code.integer("icmp sle", code.read("i64", chunks), carrying.MOST_CHUNKS),
@@ -343,13 +335,13 @@ def _run_passes(code: Function, phase: str, all_threads: str) -> None:
         least = code.choose(_wanted(code, Work.IN_A_ROW), _WORTH_AWAKE_THREADS, _WORTH_THREADS)
         threads = code.choose(code.integer("icmp sge", elements, least), all_threads, 1)
         # With no sum to keep the same, a short run is cut finer, so that every thread has a part.
-        blocks = _pieces(
-            code, code.integer("add", elements, 1), code.integer("mul", threads, BLOCK)
+        blocks = code.divide_up(
+            code.integer("add", elements, 1), code.integer("mul", threads, BLOCK)
         )
         length = code.choose(sums, CHUNK, code.smaller(code.integer("mul", blocks, BLOCK), CHUNK))
         chunks = code.variable("i64", 0)
         with _each_row(code, first, end) as (_, row):
-            before = code.increase(chunks, _pieces(code, _length(code, row), length))
+            before = code.increase(chunks, code.divide_up(_length(code, row), length))
             code.write("i64", before, row, RowField.FIRST_CHUNK)
         code.write("ptr", code.element("ptr", "%rows", first), phase, _Phase.ROWS)
         code.write("i64", code.integer("sub", end, first), phase, _Phase.ROW_COUNT)

@@ -31,7 +31,7 @@ class Formulas:
 def source(formulas: Formulas) -> str:
     """@formulas writes the results, then the cells' new values, and returns the fault."""
     parameters = "ptr %options, ptr %own, ptr %cells, ptr %factors, ptr %results"
-    code = Function(f"define double @formulas({parameters}) {jit.ATTRIBUTES}")
+    code = Function(jit.header("double", "formulas", parameters))
 
     def leaf(lanes: Lanes, value: Value) -> str:
         name = value.attr

@@ -23,6 +23,10 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def header(result: str, name: str, parameters: str) -> str:
+    return f"define {result} @{name}({parameters}) {ATTRIBUTES}"
+
+
 def _optimise(
     source: str, target: Target, glue: bool = False, **machine_options: Any
 ) -> tuple[Any, Any]:

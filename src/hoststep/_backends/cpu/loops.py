@@ -1,9 +1,9 @@
 """A kernel's loops over a range of one tensor, in explicit vectors.
 
-Each pass is a function, called "sums" or "stores", that takes PARAMETERS. `addresses` and
+Each pass is a function, called "sums" or "stores", that takes _PARAMETERS. `addresses` and
 `scalars` are arrays in the kernel's order. `start` is a multiple of BLOCK. The "sums" pass
 writes the range's sums to `sums`; the "stores" pass reads the whole tensor's from there.
-The passes of a split kernel take one more parameter: scratch memory for the range.
+`carry` is scratch memory for the range, which only the passes of a split kernel use.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,16 +11,16 @@ from contextlib import ExitStack
 from functools import cache, partial, reduce
 
 from hoststep._backends.cpu import carrying, jit
-from hoststep._backends.cpu.targets import Target
+from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Function, module
 from hoststep._backends.lowering import Lanes, stored_type
 from hoststep._ir import BLOCK, BOOL, F64, I32, Buffer, Kernel, Value, reachable
 
-PARAMETERS = (
-    "ptr %addresses, i64 %start, i64 %stop, ptr %scalars, ptr %sums, i32 %ordinal, i32 %first_index"
+_PARAMETERS = (
+    "ptr %addresses, i64 %start, i64 %stop, ptr %scalars, ptr %sums, i32 %ordinal, "
+    "i32 %first_index, ptr %carry"
 )
 _SUM_LANES = 16  # The same on every target, or sums would round differently.
-_CACHE_LINE = 64
 
 
 @cache
@@ -95,10 +95,10 @@ class _Pass:
     """What the two passes share: leaves, prefetching and the shape of the loops."""
 
     def __init__(self, name: str, kernel: Kernel, target: Target, roots: Iterable[Value]) -> None:
-        attributes = jit.ATTRIBUTES
+        header = jit.header("void", name, _PARAMETERS)
         if kernel.maxima:  # A block's vectors spill, and each would straddle two cache lines.
-            attributes += f" alignstack({_CACHE_LINE})"
-        self.code = code = Function(f"define void @{name}({PARAMETERS}, ptr %carry) {attributes}")
+            header += f" alignstack({CACHE_LINE})"
+        self.code = code = Function(header)
         self.kernel = kernel
         self.target = target
         self.loads = reachable(roots, "load")
@@ -132,7 +132,7 @@ class _Pass:
         if width > 1:
             type = f"<{width} x {type}>"
             if buffer.streaming:
-                alignment = min(_CACHE_LINE, width * buffer.dtype.itemsize)
+                alignment = min(CACHE_LINE, width * buffer.dtype.itemsize)
                 manner = f"align {alignment}, !nontemporal !{{i32 1}}"
         self.code.do(f"store {type} {stored}, ptr {self.address(buffer, index)}, {manner}")
 
@@ -144,11 +144,10 @@ class _Pass:
         """Asks for lines ahead of `index + offset`, in each buffer where that starts a line."""
         for buffer in dict.fromkeys(load.attr for load in self.loads):
             distance = offset * buffer.dtype.itemsize
-            if not buffer.per_block and distance % _CACHE_LINE == 0:
+            if not buffer.per_block and distance % CACHE_LINE == 0:
                 here = self.address(buffer, index)
                 ahead = self.code.element("i8", here, distance + self.target.prefetch_bytes)
-                hints = ("i32", 0), ("i32", 3), ("i32", 1)  # Read, keep, data.
-                self.code.call("void", "llvm.prefetch.p0", ("ptr", ahead), *hints)
+                self.code.prefetch(ahead)
 
     def span(self, start: str, stop: str, width: int, visit: Callable[[_Elements], None]) -> None:
         """Visits whole vectors, then the remaining elements one by one, with the same graph."""

@@ -5,7 +5,7 @@ from enum import auto
 from functools import cache
 
 from hoststep._backends.cpu import jit
-from hoststep._backends.cpu.targets import Target
+from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Fields, Function, module
 from hoststep._backends.strides import Strides
 from hoststep._backends.words import Words
@@ -13,7 +13,6 @@ from hoststep._ir import Kernel
 
 AREA_ELEMENTS = 8192
 """The most that one transfer takes."""
-_LINE = 64
 _PICKS_AHEAD = 8
 _BYTES_AHEAD = 512
 
@@ -50,7 +49,7 @@ def describe(kernel: Kernel, strides: Strides, target: Target) -> Words:
 
 def scratch_bytes(buffers: int) -> int:
     """A thread's need: a line for each buffer's address, and an area of doubles for each."""
-    return buffers * (_LINE + 8 * AREA_ELEMENTS)
+    return buffers * (CACHE_LINE + 8 * AREA_ELEMENTS)
 
 
 def _move(code: Function, type: str, source: str, destination: str) -> None:
@@ -61,25 +60,27 @@ def _move(code: Function, type: str, source: str, destination: str) -> None:
 def _copy_run(code: Function, item_size: str, run: str, ends: list[tuple[str, str]]) -> None:
     """Copies `run` items. Each end, source first, is an address and a stride in items."""
     (source, source_stride), (destination, destination_stride) = ends
-    in_lines = code.integer("and", code.integer("mul", run, item_size), -_LINE)
+    in_lines = code.integer("and", code.integer("mul", run, item_size), -CACHE_LINE)
     adjacent = code.both(*(code.integer("icmp eq", stride, 1) for _, stride in ends))
     done = code.variable("i64", 0)
     with code.when(adjacent):
-        with code.loop(0, in_lines, _LINE) as byte:
-            _move(code, f"<{_LINE} x i8>", *(code.element("i8", base, byte) for base, _ in ends))
+        with code.loop(0, in_lines, CACHE_LINE) as byte:
+            _move(
+                code, f"<{CACHE_LINE} x i8>", *(code.element("i8", base, byte) for base, _ in ends)
+            )
         code.write("i64", in_lines, done)
     repeated = code.both(
         code.integer("icmp eq", source_stride, 0), code.integer("icmp eq", destination_stride, 1)
     )
     for size in (1, 2, 4, 8):
-        type, line = f"i{8 * size}", f"<{_LINE // size} x i{8 * size}>"
+        type, line = f"i{8 * size}", f"<{CACHE_LINE // size} x i{8 * size}>"
         with code.when(code.integer("icmp eq", item_size, size)):
             with code.when(repeated):
                 item = code.let(f"load {type}, ptr {source}, align 1")
                 first = code.let(f"insertelement {line} poison, {type} {item}, i32 0")
-                everywhere = f"<{_LINE // size} x i32> zeroinitializer"
+                everywhere = f"<{CACHE_LINE // size} x i32> zeroinitializer"
                 filled = code.let(f"shufflevector {line} {first}, {line} poison, {everywhere}")
-                with code.loop(0, in_lines, _LINE) as byte:
+                with code.loop(0, in_lines, CACHE_LINE) as byte:
                     place = code.element("i8", destination, byte)
                     code.do(f"store {line} {filled}, ptr {place}, align 1")
                 code.write("i64", in_lines, done)
@@ -134,12 +135,8 @@ def _transfer(code: Function, entry: str, tensor: str, staged: str, gather: bool
                     )
                     ahead = advance(code.read("ptr", plane), 1, later)
                     length = code.smaller(code.integer("mul", width, item_size), _BYTES_AHEAD)
-                    with code.loop(0, length, _LINE) as byte:
-                        place, hints = (
-                            code.element("i8", ahead, byte),
-                            (("i32", 0), ("i32", 3), ("i32", 1)),
-                        )
-                        code.call("void", "llvm.prefetch.p0", ("ptr", place), *hints)
+                    with code.loop(0, length, CACHE_LINE) as byte:
+                        code.prefetch(code.element("i8", ahead, byte))
             run = code.smaller(
                 code.integer("sub", width, first), code.integer("sub", "%stop", position)
             )
@@ -154,13 +151,13 @@ def _transfer(code: Function, entry: str, tensor: str, staged: str, gather: bool
 def _transfer_function(gather: bool) -> Function:
     name = "gather" if gather else "scatter"
     parameters = "ptr %description, ptr %addresses, ptr %scratch, i64 %start, i64 %stop"
-    code = Function(f"define void @{name}({parameters}) {jit.ATTRIBUTES}")
+    code = Function(jit.header("void", name, parameters))
     dimensions, buffers = (
         code.read("i64", "%description", f) for f in (Head.DIMENSIONS, Head.BUFFERS)
     )
     entries = code.element("i64", "%description", code.integer("add", dimensions, len(Head)))
     entry_words = code.integer("add", dimensions, len(_Entry))
-    areas = code.element(f"[{_LINE} x i8]", "%scratch", buffers)
+    areas = code.element(f"[{CACHE_LINE} x i8]", "%scratch", buffers)
     with code.loop(0, buffers) as buffer:
         entry = code.element("i64", entries, code.integer("mul", buffer, entry_words))
         item_size, tensor = code.read("i64", entry), code.read("ptr", "%addresses", buffer)

@@ -8,6 +8,8 @@ import llvmlite.binding as llvm
 
 from hoststep._backends.environment import watcher
 
+CACHE_LINE = 64
+
 target_variable = watcher("HOSTSTEP_TARGET")
 
 
@@ -82,3 +84,9 @@ def choose_target(name: str = "") -> Target:
         raise ValueError(f"HOSTSTEP_TARGET={name!r} is not one of {', '.join(TARGET_NAMES)}")
     supported = ", ".join(target.name for target in available)
     raise ValueError(f"HOSTSTEP_TARGET={name!r} cannot run on this CPU, which has {supported}")
+
+
+def target_name() -> str:
+    """Raises ValueError if HOSTSTEP_TARGET names none that runs here."""
+    requested = requested_target()
+    return requested if requested == "sycl" else choose_target(requested).name

@@ -47,7 +47,7 @@ class Returning(Function):
     """A function whose every path ends in `give`."""
 
     def __init__(self, name: str, parameters: str) -> None:
-        super().__init__(f"define i64 @{name}({parameters}) {jit.ATTRIBUTES}")
+        super().__init__(jit.header("i64", name, parameters))
         self.ending = "unreachable"
 
     def give(self, result: str | int) -> None:
@@ -84,7 +84,7 @@ def _pause(code: Function, target: Target) -> None:
 def raise_function(target: Target) -> Function:
     """@raise_counter sets the counter, and wakes whoever sleeps on it."""
     parameters = "ptr %libc, ptr %counter, i64 %value"
-    code = Function(f"define void @raise_counter({parameters}) {jit.ATTRIBUTES}")
+    code = Function(jit.header("void", "raise_counter", parameters))
     # A sleeper does the same two things in the opposite order. With seq_cst, one sees the other.
     code.do("store atomic i64 %value, ptr %counter seq_cst, align 8")
     sleepers = code.element("i64", "%counter", SLEEPERS)

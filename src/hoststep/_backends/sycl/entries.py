@@ -4,7 +4,7 @@
 stay integers until they are used: SPIR-V's pointers are typed, and LLVM must guess the types.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from hoststep._backends.llvm_text import Function, module
@@ -98,8 +98,8 @@ class _Chunk:
             middle = code.integer("lshr", code.integer("add", first, last), 1)
             beyond = code.integer("icmp sge", code.group, code.field(middle, Field.END_CHUNK))
             following = code.integer("add", middle, 1)
-            code.write("i64", code.let(f"select i1 {beyond}, i64 {following}, i64 {first}"), low)
-            code.write("i64", code.let(f"select i1 {beyond}, i64 {last}, i64 {middle}"), high)
+            code.write("i64", code.choose(beyond, following, first), low)
+            code.write("i64", code.choose(beyond, last, middle), high)
         return code.read("i64", low)
 
     def _locate(self, index: str, block_start: str) -> dict[Buffer, str]:
@@ -209,9 +209,11 @@ def _stores(kernel: Kernel) -> Function:
     return code
 
 
+def needed(kernel: Kernel) -> dict[str, Callable[[Kernel], Function]]:
+    """What writes each of a kernel's entry points, by name."""
+    of_sums = {"partial_sums": _partial_sums, "add_up": _add_up} if kernel.sums else {}
+    return {**of_sums, **({"stores": _stores} if kernel.stores else {})}
+
+
 def source(kernel: Kernel) -> str:
-    """LLVM IR with the entry points that `kernel` needs."""
-    entries = [_partial_sums(kernel), _add_up(kernel)] if kernel.sums else []
-    if kernel.stores:
-        entries.append(_stores(kernel))
-    return module(*entries)
+    return module(*(write(kernel) for write in needed(kernel).values()))

@@ -52,5 +52,4 @@ def entry_points(kernel: Kernel, context: Any, device: Any) -> dict[str, Any]:
     dpctl = import_dpctl()
     queue = dpctl.SyclQueue(context, device)
     program = dpctl.program.create_program_from_spirv(queue, spirv(kernel), BUILD_OPTIONS)
-    names = ["partial_sums", "add_up"] * bool(kernel.sums) + ["stores"] * bool(kernel.stores)
-    return {name: program.get_sycl_kernel(name) for name in names}
+    return {name: program.get_sycl_kernel(name) for name in entries.needed(kernel)}

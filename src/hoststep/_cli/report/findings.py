@@ -10,7 +10,7 @@ from typing import Any
 
 from hoststep._backends.cpu import openmp
 from hoststep._backends.cpu.collective import REGION_BYTES
-from hoststep._backends.cpu.targets import available_targets, host_features
+from hoststep._backends.cpu.targets import available_targets, host_features, target_name
 from hoststep._backends.cpu.threads import choose_threads, usable_cores
 from hoststep._backends.sycl.devices import list_devices
 from hoststep._cli import machine
@@ -33,7 +33,7 @@ class Notes:
 def _target(notes: Notes) -> str | None:
     fastest = available_targets()[0].name
     try:
-        target = machine.target_name()
+        target = target_name()
     except ValueError as error:
         notes.problems.append(f"{error}. Unset it to get {fastest}.")
         return None

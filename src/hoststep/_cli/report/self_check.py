@@ -18,7 +18,7 @@ from hoststep._kernels import (
     Update,
     formula_for,
     noise_scalars,
-    numbers_in,
+    numbers_of,
     square_sum_kernel,
     update_kernel,
 )
@@ -55,7 +55,7 @@ def _update_check(
         storage.trace, storage.weight, dtype, storage.moments, options["undo"], undo=options["undo"]
     )
     kernel = update_kernel(update)
-    numbers = dict(pair for item in options.items() for pair in numbers_in(*item))
+    numbers = numbers_of(options)
     numbers |= noise_scalars(1, 0) | _NUMBERS
     return (
         name,

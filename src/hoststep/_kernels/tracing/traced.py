@@ -10,9 +10,10 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from hoststep._ir import BOOL, F64, Type, Value, constant, scalar, select
+from hoststep._kernels.state import all_dims
 
 Dims = frozenset[int]
-"""The weight's dimensions along which a tensor varies. A weight with none counts as having one."""
+"""The weight's dimensions along which a tensor varies."""
 
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 """By torch's name. Each is a function and a method, and with an underscore works in place."""
@@ -71,7 +72,7 @@ class Run:
 
     @property
     def all_dims(self) -> Dims:
-        return frozenset(range(max(self.ndim, 1)))
+        return all_dims(self.ndim)
 
     def given(self, name: str) -> Value:
         """The placeholder for a tensor that a rule is given."""

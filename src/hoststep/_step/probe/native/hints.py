@@ -1,5 +1,6 @@
 """Prefetches the objects that the probe will come to, from where they were at the last step."""
 
+from hoststep._backends.cpu.targets import CACHE_LINE
 from hoststep._backends.llvm_text import Function
 from hoststep._step.probe.native.objects import (
     Offsets,
@@ -11,7 +12,6 @@ from hoststep._step.probe.records import (
     SlotField,
 )
 
-_LINE = 64
 _SLOTS_AHEAD = 2
 _STORAGE_IN_HANDLE, _KEYS_IN_DICT = 2, 4  # Only for prefetching, so it does no harm if they move.
 
@@ -38,9 +38,8 @@ def leave_state_hints(code: Function, state: str) -> None:
 
 
 def _prefetch(code: Function, address: str, size: int = 1) -> None:
-    for offset in range(0, size, _LINE):
-        line, manner = code.element("i8", address, offset), (("i32", 0), ("i32", 3), ("i32", 1))
-        code.call("void", "llvm.prefetch.p0", ("ptr", line), *manner)
+    for offset in range(0, size, CACHE_LINE):
+        code.prefetch(code.element("i8", address, offset))
 
 
 def prefetch_slots(code: Function, slots: str, index: str, count: str, offsets: Offsets) -> None:
@@ -51,13 +50,15 @@ def prefetch_slots(code: Function, slots: str, index: str, count: str, offsets: 
         )
         for n in (_SLOTS_AHEAD, 2 * _SLOTS_AHEAD)
     )
-    _prefetch(code, far, 8 * SLOT_WORDS + _LINE)
-    for field, size in (SlotField.ROW, 3 * _LINE), (SlotField.ADDRESSES, 2 * _LINE):
+    _prefetch(code, far, 8 * SLOT_WORDS + CACHE_LINE)
+    for field, size in (SlotField.ROW, 3 * CACHE_LINE), (SlotField.ADDRESSES, 2 * CACHE_LINE):
         _prefetch(code, code.read("ptr", near, field), size)
-    for place, size in enumerate((_LINE, 3 * _LINE)):
+    for place, size in enumerate((CACHE_LINE, 3 * CACHE_LINE)):
         _prefetch(code, code.read("ptr", _hints(code, near, 0), place), size)
     watches = code.smaller(code.read("i64", near, SlotField.WATCH_COUNT), HINTED_WATCHES)
     with code.loop(0, watches) as watch:
         hints = _hints(code, near, code.integer("add", watch, 1))
-        for place, size in enumerate((1, 8 * offsets.keys_in_handle + _LINE, 2 * _LINE, 1)):
+        for place, size in enumerate(
+            (1, 8 * offsets.keys_in_handle + CACHE_LINE, 2 * CACHE_LINE, 1)
+        ):
             _prefetch(code, code.read("ptr", hints, place), size)

@@ -49,7 +49,7 @@ class Offsets(NamedTuple):
 
 
 def function(name: str, parameters: str, linkage: str = "internal") -> Function:
-    return Function(f"define {linkage} i64 @{name}({parameters}) {jit.ATTRIBUTES}")
+    return Function(jit.header(f"{linkage} i64", name, parameters))
 
 
 def known(thing: object) -> str:

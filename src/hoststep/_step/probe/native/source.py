@@ -152,7 +152,7 @@ def _update_one() -> Function:
 
 
 def _update_builtin() -> Function:
-    code = Function(f"define ptr @update(ptr %self, ptr %arguments, i64 %count) {jit.ATTRIBUTES}")
+    code = Function(jit.header("ptr", "update", "ptr %self, ptr %arguments, i64 %count"))
     address, tensors, numbers = (code.read("ptr", "%arguments", index) for index in range(3))
     call = c_call(code, "ptr", "PyLong_AsVoidPtr", address)
     verdict = code.let(f"call i64 @update_one(ptr {call}, ptr {tensors}, ptr {numbers})")
