@@ -265,6 +265,7 @@ class _StoresPass(_Pass):
         for lanes in vectors:
             lanes.assume_false(bets)
             self._raise_maxima(running, lanes)
+            self._take_roots(lanes)
         self._finish_maxima(running, maxima)
         with ExitStack() as ordinary:
             ordinary.enter_context(code.when(self._never(early, vectors)))
@@ -274,6 +275,13 @@ class _StoresPass(_Pass):
                 ordinary.enter_context(code.when(self._never(late, [first, second])))
                 self._store_pair(first, second)
                 code.write("i64", code.integer("add", second.index, width), resume)
+
+    def _take_roots(self, lanes: _Elements) -> None:
+        """Now, while the divider is idle. Without the store, LLVM would move each to its use."""
+        for root in reachable(self.kernel.stores.values(), "sqrt"):
+            if _inputs(root) and not reachable([root], "block_max"):
+                type = lanes.type(root.type)
+                self.code.do(f"store volatile {type} {lanes[root]}, ptr {self.code.variable(type)}")
 
     def _never(self, bets: Iterable[Value], vectors: Sequence[_Elements]) -> str:
         """Whether all of `bets` are false in these neighbouring vectors."""
