@@ -1,6 +1,7 @@
 """What hoststep adds to a script's start, and what one step allocates."""
 
 import argparse
+import compileall
 import json
 import subprocess
 import sys
@@ -41,6 +42,7 @@ OPTIMIZERS = {
 
 
 def start_up_seconds(runs):
+    compileall.compile_dir(hoststep.__path__[0], quiet=1)  # As pip does, but not for a checkout.
     command = [sys.executable, "-c", FRESH_PROCESS]
     samples = [list(map(float, subprocess.check_output(command).split())) for _ in range(runs)]
     seconds = dict(zip(STAGES, map(median, zip(*samples, strict=True)), strict=True))

@@ -139,7 +139,7 @@ def every_kernel():
         moments = tuple((key, Flushed(Nearest(F32))) for key in variant.moments)
         yield update_kernel(Update(variant.trace, Nearest(F32), F32, moments))
     yield from (allreduce_kernel(dtype, 2, average=True) for dtype in FLOAT_DTYPES)
-    yield staging_kernel()
+    yield staging_kernel(streaming=True)
 
 
 SAMPLES = {

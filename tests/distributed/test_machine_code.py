@@ -42,7 +42,10 @@ def test_a_builtin_runs_without_the_gil():
 def test_arm_build_sums_under_qemu(tmp_path):
     needs_arm_tools()
     target = targets_for("aarch64-unknown-linux-gnu")[0]
-    kernels = {"sum": allreduce_kernel(torch.float32, 3, False), "stream": staging_kernel()}
+    kernels = {
+        "sum": allreduce_kernel(torch.float32, 3, False),
+        "stream": staging_kernel(streaming=True),
+    }
     sources = {
         name: loops.source(kernel, target).replace("@stores", f"@{name}")
         for name, kernel in kernels.items()

@@ -2,7 +2,9 @@
 
 import itertools
 import operator
+from dataclasses import replace
 from functools import partial, reduce
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.distributed import ReduceOp
 
 from hoststep._backends.cpu.collective import SLOT_BYTES
 from hoststep._backends.cpu.targets import available_targets
+from hoststep.distributed import _connect
 from tests.distributed.ranks import direct, each_size, launch, launch_all, mapped_segments, on_linux
 
 pytestmark = on_linux
@@ -178,6 +181,17 @@ def mixed_targets(me):
 
 def test_ranks_on_different_targets_get_the_same_bits():
     launch(mixed_targets, 3, backend=None)
+
+
+def mixed_staging(me):
+    target = replace(available_targets()[0], shares_through_cache=me.rank == 0)
+    with mock.patch.object(_connect, "choose_target", return_value=target):
+        me.init()
+    sums_and_averages(me)
+
+
+def test_staging_through_the_cache_or_past_it_gives_the_same_bits():
+    launch(mixed_staging, 2, backend=None)
 
 
 def past_two_gibibytes(me):

@@ -146,6 +146,10 @@ class Function:
         return "\n".join([f"{self._header} {{", *lines, "}"])
 
 
+def pointer(address: int) -> str:
+    return f"inttoptr (i64 {address} to ptr)"
+
+
 def module(*functions: Function) -> str:
     declarations = sorted({line for function in functions for line in function.declarations})
     return "\n".join([*(function.text() for function in functions), *declarations, ""])

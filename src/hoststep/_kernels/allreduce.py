@@ -24,10 +24,7 @@ def allreduce_kernel(dtype: torch.dtype, ranks: int, average: bool) -> Kernel:
 
 
 @cache
-def staging_kernel() -> Kernel:
-    """Copies 32-bit words to where other ranks will read them, bypassing the cache.
-
-    Taking lines out of another die's cache ran at a fifth of the speed of reading memory.
-    """
-    source, slot = Buffer("source", torch.int32), Buffer("slot", torch.int32, streaming=True)
+def staging_kernel(streaming: bool) -> Kernel:
+    """Copies 32-bit words to where other ranks will read them."""
+    source, slot = Buffer("source", torch.int32), Buffer("slot", torch.int32, streaming=streaming)
     return Kernel("staging", [source, slot], {slot: source.load()})

@@ -8,16 +8,17 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import strided
-from torch._C import _increment_version
+from torch.autograd.graph import increment_version
 
 from hoststep._backends.cpu import collective
 from hoststep._backends.cpu.waiting import NAP_SECONDS
 from hoststep._backends.memory import is_backed
 from hoststep._formats import FLOAT_DTYPES
 from hoststep._kernels.allreduce import allreduce_kernel
+from hoststep._step.probe import native
 from hoststep.distributed._errors import Refused
 from hoststep.distributed._segment import Segment
+from hoststep.distributed._staging import is_plain
 
 # The shared failure word holds one of these and a rank.
 _DEPARTED, _TIMED_OUT, _GAVE_UP = 1, 2, 3
@@ -57,6 +58,8 @@ class Channel:
         self._segment = segment
         self._endpoint = endpoint
         self._begin = endpoint.begin
+        probe = native.find()
+        self._claim = (lambda tensor, item_size: 0) if isinstance(probe, str) else probe.claim
         self._rank = rank
         self._group_timeout = group_timeout
         self._closed_because = ""
@@ -68,19 +71,19 @@ class Channel:
 
         A small call's time is mostly this method's, so it calls as little Python as it can.
         """
-        if tensor.layout is not strided or not tensor.is_contiguous() or tensor.is_neg():
-            return False
         dtype = tensor.dtype
         plan = self._sum_plans.get((dtype, op)) or self._plan_sum(dtype, op)
         if plan is None:
             return False
-        address, elements = tensor.data_ptr(), tensor.numel()
-        if not is_backed(tensor, address, tensor.nbytes):
-            return False
+        if not (address := self._claim(tensor, dtype.itemsize)):
+            if not is_plain(tensor):
+                return False
+            increment_version(tensor)
+            address = tensor.data_ptr()
+        elements = tensor.numel()
         if status := self._begin(plan, address, elements):
             resume = partial(self._resume_sum, tensor, plan, address, elements)
             self._see_through(status, resume, f"{op} of {elements} {dtype}")
-        _increment_version((tensor,))
         return True
 
     def compare(self, description: str) -> None:

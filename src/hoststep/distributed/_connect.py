@@ -53,7 +53,8 @@ def _open_channel(gloo: dist.ProcessGroupGloo) -> Channel | None:
         segment.close()
         raise SharingFailed(f"shared memory serves at most {collective.MOST_RANKS} ranks")
     spin = _SPIN_SECONDS if ranks <= _cores_of_group(agree) else _CROWDED_SPIN_SECONDS
-    endpoint = collective.Endpoint(segment.memory, rank, target, staging_kernel(), spin)
+    staging = staging_kernel(streaming=not target.shares_through_cache)
+    endpoint = collective.Endpoint(segment.memory, rank, target, staging, spin)
     return Channel(segment, endpoint, rank, ranks, lambda: gloo.options._timeout)
 
 

@@ -1,11 +1,13 @@
 """Makes machine code a Python builtin, which costs a fraction of a call through ctypes."""
 
 import ctypes
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from hoststep._backends.cpu import jit
 from hoststep._backends.cpu.targets import Target
-from hoststep._backends.llvm_text import Function
+from hoststep._backends.llvm_text import Function, module, pointer
 
 _METH_FASTCALL = 0x80
 
@@ -22,8 +24,18 @@ class _MethodDef(ctypes.Structure):
 _definitions: list[_MethodDef] = []  # A builtin does not own its definition.
 
 
-def as_builtin(address: int) -> Callable[..., int]:
-    """For a function with CPython's fast calling convention."""
+def start(count: int) -> tuple[Function, list[str]]:
+    """A function with CPython's fast calling convention, and its arguments, which go unchecked."""
+    code = Function(jit.header("ptr", "builtin", "ptr %self, ptr %arguments, i64 %count"))
+    return code, [code.read("ptr", "%arguments", index) for index in range(count)]
+
+
+def finish(code: Function, result: str, target: Target, *helpers: Function) -> Callable[..., int]:
+    """Compiles it to return the i64 `result`."""
+    code.ending = f"ret ptr {code.call('ptr', 'PyLong_FromLongLong', ('i64', result))}"
+    source = module(code, *helpers)
+    jit.link(ctypes.pythonapi, re.findall(r"@(_?Py\w+)", source))
+    address = jit.load(source, target, jit.Effort.SOME)["builtin"]
     definition = _MethodDef(b"hoststep", address, _METH_FASTCALL)
     _definitions.append(definition)
     prototype = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
@@ -32,29 +44,19 @@ def as_builtin(address: int) -> Callable[..., int]:
     return builtin
 
 
-def _call(code: Function, result: str, name: str, argument: str = "") -> str:
-    """Calls a function of CPython's stable ABI."""
-    address = ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
-    call = f"call {result} inttoptr (i64 {address} to ptr)({argument})"
-    if result != "void":
-        return code.let(call)
-    code.do(call)
-    return ""
+@contextmanager
+def releasing_gil(code: Function) -> Iterator[None]:
+    thread = code.call("ptr", "PyEval_SaveThread")
+    yield
+    code.call("void", "PyEval_RestoreThread", ("ptr", thread))
 
 
 def without_gil(address: int, target: Target) -> Callable[[bytes, int, int], int]:
-    """For an `i64 (ptr, ptr, i64)` at `address`. The arguments' number and types go unchecked."""
-    code = Function(jit.header("ptr", "builtin", "ptr %self, ptr %arguments, i64 %count"))
-    first, second, third = (f"ptr {code.read('ptr', '%arguments', index)}" for index in range(3))
-    record = _call(code, "ptr", "PyBytes_AsString", first)
-    data = _call(code, "ptr", "PyLong_AsVoidPtr", second)
-    length = _call(code, "i64", "PyLong_AsLongLong", third)
-    thread = _call(code, "ptr", "PyEval_SaveThread")
-    status = code.let(
-        f"call i64 inttoptr (i64 {address} to ptr)(ptr {record}, ptr {data}, i64 {length})"
-    )
-    _call(code, "void", "PyEval_RestoreThread", f"ptr {thread}")
-    result = _call(code, "ptr", "PyLong_FromLongLong", f"i64 {status}")
-
-    code.ending = f"ret ptr {result}"
-    return as_builtin(jit.load(code.text(), target)["builtin"])
+    """For an `i64 (ptr, ptr, i64)` at `address`."""
+    code, (first, second, third) = start(3)
+    record = code.call("ptr", "PyBytes_AsString", ("ptr", first))
+    data = code.call("ptr", "PyLong_AsVoidPtr", ("ptr", second))
+    length = code.call("i64", "PyLong_AsLongLong", ("ptr", third))
+    with releasing_gil(code):
+        status = code.let(f"call i64 {pointer(address)}(ptr {record}, ptr {data}, i64 {length})")
+    return finish(code, status, target)

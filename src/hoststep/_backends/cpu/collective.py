@@ -195,7 +195,7 @@ class _Steps:
         self.code.let(f"call ptr {memcpy}(ptr {destination}, ptr {source}, i64 {length})")
 
     def stage(self, span: _Span, room_of: str | int) -> None:
-        """Streams the whole cache lines, and copies the rest."""
+        """The staging kernel takes the whole cache lines, and memcpy the rest."""
         code = self.code
         slot = self.slot(self.rank, self.filling, room_of)
         streamed = code.integer("and", span.length, -CACHE_LINE)

@@ -386,4 +386,4 @@ def entry_point(target: Target, route: str) -> Callable[[int, int, int, int, flo
     """ctypes releases the GIL for the call."""
     word, double = ctypes.c_void_p, ctypes.c_double
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, word, word, word, word, double, double)
-    return signature(jit.load(source(target, route), target, glue=True)["launch"])
+    return signature(jit.load(source(target, route), target, jit.Effort.LEAST)["launch"])

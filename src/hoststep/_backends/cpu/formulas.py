@@ -57,4 +57,4 @@ def compiled(formulas: Formulas) -> int:
     calls = reachable([*formulas.results, *formulas.cells.values(), formulas.fault], "libm")
     libm = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     jit.link(libm, {call.attr for call in calls})
-    return jit.load(source(formulas), choose_target("generic"), glue=True)["formulas"]
+    return jit.load(source(formulas), choose_target("generic"), jit.Effort.LEAST)["formulas"]

@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Iterable
+from enum import Enum, auto
 from functools import cache
 from typing import Any
 
@@ -23,17 +24,27 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+class Effort(Enum):
+    """How hard LLVM tries. Compiling is most of the first step's time."""
+
+    FULL = auto()
+    SOME = auto()
+    """For code with no arithmetic to speak of. It gets few passes, and compiles twice as fast."""
+    LEAST = auto()
+    """For code that takes no measurable part of a step. It compiles three times as fast again."""
+
+
 def header(result: str, name: str, parameters: str) -> str:
     return f"define {result} @{name}({parameters}) {ATTRIBUTES}"
 
 
 def _optimise(
-    source: str, target: Target, glue: bool = False, **machine_options: Any
+    source: str, target: Target, effort: Effort = Effort.FULL, **machine_options: Any
 ) -> tuple[Any, Any]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, opt=2, **machine_options
+        cpu=target.cpu, opt=0 if effort is Effort.LEAST else 2, **machine_options
     )
     module = llvm.parse_assembly(source)
     module.triple = target.triple
@@ -42,8 +53,10 @@ def _optimise(
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = llvm.create_pass_builder(machine, tuning)
-    manager = llvm.create_new_module_pass_manager() if glue else passes.getModulePassManager()
-    if glue:
+    if effort is Effort.FULL:
+        manager = passes.getModulePassManager()
+    else:
+        manager = llvm.create_new_module_pass_manager()
         manager.add_sroa_pass()
         manager.add_simplify_cfg_pass()
     manager.run(module, passes)
@@ -61,13 +74,10 @@ def link(library: ctypes.CDLL, names: Iterable[str]) -> None:
 
 
 @cache
-def load(source: str, target: Target, glue: bool = False) -> dict[str, int]:
-    """The address of each exported function. They stay valid until the process ends.
-
-    `glue` is code with no arithmetic to speak of. It gets few passes, and compiles twice as fast.
-    """
+def load(source: str, target: Target, effort: Effort = Effort.FULL) -> dict[str, int]:
+    """The address of each exported function. They stay valid until the process ends."""
     with _lock:
-        module, machine = _optimise(source, target, glue, jit=True)
+        module, machine = _optimise(source, target, effort, jit=True)
         defined = [function for function in module.functions if not function.is_declaration]
         names = [f.name for f in defined if f.linkage is llvm.Linkage.external]
         engine = llvm.create_mcjit_compiler(module, machine)

@@ -24,6 +24,10 @@ class Target:
     native_half: bool
     requires: frozenset[str] = frozenset()
     prefetch_bytes: int = 256
+    shares_through_cache: bool = False
+    """Whether a core gets another's writes sooner from its cache than from memory. That was 1.5
+    times as fast on Ice Lake, and a fifth as fast between the dies of a Zen 4.
+    """
 
     @property
     def architecture(self) -> str:
@@ -65,7 +69,9 @@ def available_targets() -> tuple[Target, ...]:
     targets = targets_for(llvm.get_process_triple())
     # 1 KiB was 5-7% faster than 256 bytes on Ice Lake, and 5-15% slower on Zen 4. SSE4a is AMD's.
     if "sse2" in host_features() and "sse4a" not in host_features():
-        targets = [replace(target, prefetch_bytes=1024) for target in targets]
+        targets = [
+            replace(each, prefetch_bytes=1024, shares_through_cache=True) for each in targets
+        ]
     return tuple(target for target in targets if target.requires <= host_features())
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from hoststep._backends.cpu import jit
-from hoststep._backends.cpu.builtin import as_builtin
 from hoststep._backends.cpu.targets import choose_target
-from hoststep._step.probe.native import objects, source
+from hoststep._backends.llvm_text import pointer
+from hoststep._step.probe.native import builtins, objects, source
 
 _LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _MOST_HANDLE_WORDS = 32
@@ -79,14 +79,30 @@ class NativeProbe:
         self._torch = ctypes.CDLL(str(library))
         jit.link(self._torch, objects.TORCH_FUNCTIONS)
         jit.link(ctypes.pythonapi, objects.PYTHON_FUNCTIONS)
-        entries = jit.load(source.source(self._offsets), choose_target("generic"), glue=True)
+        entries = jit.load(source.source(self._offsets), choose_target("generic"), jit.Effort.SOME)
         signature = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, *[ctypes.py_object] * 5)
         self.call: Callable[..., int] = signature(entries["probe"])
         self.bump: Callable[[list[Tensor]], object] = ctypes.PYFUNCTYPE(None, ctypes.py_object)(
             entries["bump_all"]
         )
-        self.update: Callable[..., int] = as_builtin(entries["update"])
+        self._entries = {name: pointer(address) for name, address in entries.items()}
         self.dtype_code = cache(self._dtype_code)
+
+    @cached_property
+    def update(self) -> Callable[..., int]:
+        """Probes and runs a table's one slot, given a `CallField` record, tensors and numbers."""
+        return builtins.update(self._entries)
+
+    @cached_property
+    def claim(self) -> Callable[[Tensor, int], int]:
+        """Given a tensor and its item size: its address, or zero unless it is contiguous, plain
+        and on the CPU. With an address, autograd has been told of a write.
+        """
+        keys = []
+        for inference in False, True:
+            with torch._C.DisableTorchFunction(), torch.inference_mode(inference):
+                keys.append(self.dispatch_keys(torch.empty(1, device="cpu")))
+        return builtins.claim(self._entries, self._offsets, keys)
 
     def dispatch_keys(self, tensor: Tensor) -> int:
         return _word(tensor._cdata, self._offsets.keys_in_handle)

@@ -3,20 +3,15 @@
 from typing import NamedTuple
 
 from hoststep._backends.cpu import jit
-from hoststep._backends.llvm_text import Function
+from hoststep._backends.llvm_text import Function, pointer
 
 PYTHON_FUNCTIONS = (
     "PyDict_GetItem",
     "PyDict_Size",
-    "PyErr_Occurred",
-    "PyEval_RestoreThread",
-    "PyEval_SaveThread",
     "PyFloat_AsDouble",
     "PyList_Append",
     "PyList_GetItem",
     "PyList_Size",
-    "PyLong_AsVoidPtr",
-    "PyLong_FromLongLong",
     "PyObject_GetAttr",
     "PyTuple_GetItem",
     "PyTuple_Size",
@@ -48,16 +43,16 @@ class Offsets(NamedTuple):
     """In 32-bit words."""
 
 
-def function(name: str, parameters: str, linkage: str = "internal") -> Function:
-    return Function(jit.header(f"{linkage} i64", name, parameters))
+def function(name: str, parameters: str) -> Function:
+    return Function(jit.header("i64", name, parameters))
 
 
 def known(thing: object) -> str:
-    return f"inttoptr (i64 {id(thing)} to ptr)"
+    return pointer(id(thing))
 
 
-def c_call(code: Function, result: str, name: str, *pointers: str) -> str:
-    return code.call(result, name, *(("ptr", pointer) for pointer in pointers))
+def c_call(code: Function, result: str, name: str, *addresses: str) -> str:
+    return code.call(result, name, *(("ptr", address) for address in addresses))
 
 
 def item_of(code: Function, kind: str, sequence: str, index: str) -> str:

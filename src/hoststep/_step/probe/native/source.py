@@ -1,7 +1,5 @@
 """The native probe's entry points. They run with the GIL."""
 
-from hoststep._backends import Work
-from hoststep._backends.cpu import jit
 from hoststep._backends.llvm_text import Function, module
 from hoststep._step.probe.native.groups import check_groups
 from hoststep._step.probe.native.hints import prefetch_slots
@@ -9,24 +7,18 @@ from hoststep._step.probe.native.objects import (
     ABSENT,
     DIFFERS,
     FAILED,
-    FITS,
     Offsets,
     c_call,
     function,
     item_of,
     known,
-    require,
-    same,
 )
 from hoststep._step.probe.native.spans import check_overlap, overlap_verdict
 from hoststep._step.probe.native.tensors import check_slot, check_tensor
 from hoststep._step.probe.records import (
-    CallField,
-    Role,
     SlotField,
     TableField,
     Verdict,
-    WatchField,
 )
 
 
@@ -34,7 +26,6 @@ def _probe(offsets: Offsets) -> Function:
     code = function(
         "probe",
         "ptr %table, ptr %groups, ptr %states, ptr %given, ptr %held, ptr %written",
-        "external",
     )
 
     def append(array: TableField, index: str, value: str) -> None:
@@ -75,7 +66,7 @@ def _probe(offsets: Offsets) -> Function:
     code.give_back(
         code.integer("icmp ne", code.read("i64", differing), 0), f"i64 {Verdict.DIFFERS}"
     )
-    tangled = overlap_verdict(code, "%table", cursor)
+    tangled = overlap_verdict(code, "@check_overlap", "%table", cursor)
     code.ending = f"ret i64 {code.integer('or', code.read('i64', verdict), tangled)}"
     return code
 
@@ -94,78 +85,14 @@ def _bump(offsets: Offsets) -> Function:
 
 
 def _bump_all() -> Function:
-    code = function("bump_all", "ptr %written", "external")
+    code = function("bump_all", "ptr %written")
     with code.loop(0, c_call(code, "i64", "PyList_Size", "%written")) as index:
         code.let(f"call i64 @bump(ptr {item_of(code, 'List', '%written', index)})")
     code.ending = "ret i64 0"
     return code
 
 
-def _update_one() -> Function:
-    """Gives a verdict, and with zero has updated. The tuple keeps the tensors alive."""
-    code = function("update_one", "ptr %call, ptr %tensors, ptr %numbers")
-    table = code.read("ptr", "%call", CallField.TABLE)
-    slot = code.read("ptr", code.read("ptr", table, TableField.SLOTS))
-    spans = code.read("ptr", table, TableField.SPANS)
-    cursor = code.variable("ptr", spans)
-    arguments = slot, known(None), "%tensors", "null", "null", cursor
-    outcome = code.let(f"call i64 @check_slot({', '.join(f'ptr {x}' for x in arguments)})")
-    require(code, code.integer("icmp eq", outcome, FITS), Verdict.DIFFERS)
-    verdict = code.integer(
-        "or", overlap_verdict(code, table, cursor), code.read("i64", slot, SlotField.VERDICT)
-    )
-    code.give_back(code.integer("icmp ne", verdict, 0), f"i64 {verdict}")
-    with code.loop(0, c_call(code, "i64", "PyTuple_Size", "%numbers")) as index:
-        number = c_call(
-            code, "double", "PyFloat_AsDouble", item_of(code, "Tuple", "%numbers", index)
-        )
-        limits = code.element("[2 x double]", code.read("ptr", "%call", CallField.LIMITS), index)
-        low, high = code.read("double", limits), code.read("double", limits, 1)
-        usual = code.both(
-            code.let(f"fcmp ole double {low}, {number}"),
-            code.let(f"fcmp olt double {number}, {high}"),
-        )
-        require(
-            code,
-            code.both(usual, same(code, c_call(code, "ptr", "PyErr_Occurred"), "null")),
-            Verdict.SPECIAL,
-        )
-        code.write("double", number, code.read("ptr", "%call", CallField.NUMBERS), index)
-    with code.loop(0, code.read("i64", slot, SlotField.WATCH_COUNT)) as index:
-        watch = code.element(
-            f"[{len(WatchField)} x i64]", code.read("ptr", slot, SlotField.WATCHES), index
-        )
-        with code.when(
-            code.integer("icmp eq", code.read("i64", watch, WatchField.ROLE), Role.WRITTEN)
-        ):
-            code.let(f"call i64 @bump(ptr {item_of(code, 'Tuple', '%tensors', index)})")
-    launch, workshop = (
-        code.read("ptr", "%call", f) for f in (CallField.LAUNCH, CallField.WORKSHOP)
-    )
-    rows, work = code.element("ptr", slot, SlotField.ROW), Work.STEP | Work.IN_A_ROW
-    thread = c_call(code, "ptr", "PyEval_SaveThread")
-    job = f"ptr {workshop}, ptr {rows}, i64 1, i64 {work}, double 1.0, double 1.0"
-    code.let(f"call i64 {launch}({job})")
-    c_call(code, "void", "PyEval_RestoreThread", thread)
-    code.ending = "ret i64 0"
-    return code
-
-
-def _update_builtin() -> Function:
-    code = Function(jit.header("ptr", "update", "ptr %self, ptr %arguments, i64 %count"))
-    address, tensors, numbers = (code.read("ptr", "%arguments", index) for index in range(3))
-    call = c_call(code, "ptr", "PyLong_AsVoidPtr", address)
-    verdict = code.let(f"call i64 @update_one(ptr {call}, ptr {tensors}, ptr {numbers})")
-    code.give_back(
-        code.let(f"icmp ne ptr {c_call(code, 'ptr', 'PyErr_Occurred')}, null"), "ptr null"
-    )
-    code.ending = f"ret ptr {code.call('ptr', 'PyLong_FromLongLong', ('i64', verdict))}"
-    return code
-
-
 def source(offsets: Offsets) -> str:
-    """@probe and @bump_all for ctypes, and @update for a builtin."""
+    """@probe and @bump_all are for ctypes, and the rest for `builtins` too."""
     checks = check_groups(offsets), check_slot(offsets), check_tensor(offsets), check_overlap()
-    return module(
-        _probe(offsets), _bump_all(), _update_builtin(), _update_one(), _bump(offsets), *checks
-    )
+    return module(_probe(offsets), _bump_all(), _bump(offsets), *checks)

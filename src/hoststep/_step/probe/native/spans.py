@@ -126,9 +126,9 @@ def check_overlap() -> Function:
     return code
 
 
-def overlap_verdict(code: Function, table: str, cursor: str) -> str:
+def overlap_verdict(code: Function, check: str, table: str, cursor: str) -> str:
     places = code.read("ptr", cursor), code.read("ptr", table, TableField.SPANS)
     count = code.integer(
         "lshr", code.integer("sub", *(code.let(f"ptrtoint ptr {x} to i64") for x in places)), 4
     )
-    return code.let(f"call i64 @check_overlap(ptr {table}, i64 {count})")
+    return code.let(f"call i64 {check}(ptr {table}, i64 {count})")

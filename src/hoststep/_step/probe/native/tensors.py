@@ -28,20 +28,40 @@ from hoststep._step.probe.records import (
 _GRAD = "grad"
 
 
+class Shim:
+    """Asks torch about one tensor. If it cannot answer, the function gives DIFFERS."""
+
+    def __init__(self, code: Function, tensor: str, offsets: Offsets) -> None:
+        self._code, self._answer = code, code.variable("i64")
+        self._handle = code.element("ptr", tensor, offsets.handle_in_tensor)
+        self.keys = code.read("i64", code.read("ptr", self._handle), offsets.keys_in_handle)
+        """They tell the kind of device, the layout, and every lazy or storage-less kind."""
+
+    def ask(self, name: str, type: str = "i64") -> str:
+        code = self._code
+        failed = c_call(code, "i32", f"aoti_torch_get_{name}", self._handle, self._answer)
+        require(code, code.let(f"icmp eq i32 {failed}, 0"))
+        return code.read(type, self._answer)
+
+    def backed_address(self, extent: str, item_size: str) -> str:
+        """An address alone proves nothing: a shrunk storage can lie where a larger one did."""
+        code = self._code
+        start = code.integer("mul", self.ask("storage_offset"), item_size)
+        end = code.integer("add", start, extent)
+        require(code, code.integer("icmp sle", end, self.ask("storage_size")))
+        address = self.ask("data_ptr")
+        require(code, code.integer("icmp ugt", address, start))
+        return address
+
+
 def check_tensor(offsets: Offsets) -> Function:
     """Writes the tensor's address if it fits its watch."""
     code = function("check_tensor", "ptr %watch, ptr %tensor, ptr %address")
-    answer = code.variable("i64")
 
     def expect(found: str, field: WatchField, type: str = "i64") -> None:
         wanted = code.read("i64", "%watch", field)
         found = found if type == "i64" else code.let(f"sext {type} {found} to i64")
         require(code, code.integer("icmp eq", found, wanted))
-
-    def ask(name: str, type: str = "i64") -> str:
-        failed = c_call(code, "i32", f"aoti_torch_get_{name}", handle, answer)
-        require(code, code.let(f"icmp eq i32 {failed}, 0"))
-        return code.read(type, answer)
 
     def expect_words(found: str, wanted: str, length: str) -> None:
         with code.loop(0, length) as index:
@@ -50,32 +70,23 @@ def check_tensor(offsets: Offsets) -> Function:
 
     code.give_back(same(code, "%tensor", "null"), f"i64 {DIFFERS}")
     expect(code.read("i64", "%tensor", offsets.type_in_object), WatchField.CLASS)
-    handle = code.element("ptr", "%tensor", offsets.handle_in_tensor)
-    # The keys tell the kind of device, the layout, and every lazy or storage-less kind of tensor.
-    keys = code.read("i64", code.read("ptr", handle), offsets.keys_in_handle)
-    expect(keys, WatchField.DISPATCH_KEYS)
-    expect(ask("dtype", "i32"), WatchField.DTYPE, "i32")
+    shim = Shim(code, "%tensor", offsets)
+    expect(shim.keys, WatchField.DISPATCH_KEYS)
+    expect(shim.ask("dtype", "i32"), WatchField.DTYPE, "i32")
     with code.when(
         code.integer("icmp sge", code.read("i64", "%watch", WatchField.DEVICE_INDEX), 0)
     ):
-        expect(ask("device_index", "i32"), WatchField.DEVICE_INDEX, "i32")
-    dimensions, shape = ask("dim"), code.read("ptr", "%watch", WatchField.SHAPE)
+        expect(shim.ask("device_index", "i32"), WatchField.DEVICE_INDEX, "i32")
+    dimensions, shape = shim.ask("dim"), code.read("ptr", "%watch", WatchField.SHAPE)
     expect(dimensions, WatchField.DIMENSIONS)
     strides = code.element("i64", shape, dimensions)
-    expect_words(ask("sizes", "ptr"), shape, dimensions)
-    expect_words(ask("strides", "ptr"), strides, dimensions)
+    expect_words(shim.ask("sizes", "ptr"), shape, dimensions)
+    expect_words(shim.ask("strides", "ptr"), strides, dimensions)
     extent = code.read("i64", "%watch", WatchField.EXTENT)
     code.write("i64", 0, "%address")
     with code.when(code.integer("icmp ne", extent, 0)):
-        # An address alone proves nothing: a storage that has shrunk can lie where a larger one did.
         item_size = code.read("i64", "%watch", WatchField.ITEM_SIZE)
-        start = code.integer("mul", ask("storage_offset"), item_size)
-        require(
-            code, code.integer("icmp sle", code.integer("add", start, extent), ask("storage_size"))
-        )
-        address = ask("data_ptr")
-        require(code, code.integer("icmp ugt", address, start))
-        code.write("i64", address, "%address")
+        code.write("i64", shim.backed_address(extent, item_size), "%address")
         content, length = (
             code.element("i64", strides, dimensions),
             code.read("i64", "%watch", WatchField.CONTENT_LENGTH),
