@@ -23,7 +23,7 @@ class Buffer:
     dtype: torch.dtype
     per_block: bool = False
     streaming: bool = False
-    """Written and not soon read, so stores bypass the cache. Must be dense and 64-byte aligned."""
+    """Written and not soon read, so stores may bypass the cache. Dense and 64-byte aligned."""
 
     def load(self) -> Value:
         value_type = {torch.float32: F32, torch.float64: F64}.get(self.dtype, I32)

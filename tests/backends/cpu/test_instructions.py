@@ -71,3 +71,13 @@ def test_adamw_is_vectorised(name, dtype):
 @pytest.mark.parametrize("name", TARGETS)
 def test_no_instruction_rounds_differently_by_target(name, kernel):
     _assert_portable(_assembly(KERNELS[kernel], name), name, kernel in ("lamb", "norm-fp16"))
+
+
+@pytest.mark.parametrize("kernel", ["lion-fp16", "sgd-bf16", "amsgrad-bf16-int8"])
+@pytest.mark.parametrize("name", TARGETS)
+def test_only_whole_cache_lines_are_streamed(name, kernel):
+    source = loops.source(KERNELS[kernel], TARGETS[name])
+    stores = re.findall(r"store <(\d+) x (\w+)>.*nontemporal", source)
+    sizes = [int(count) * {"i8": 1, "i16": 2, "float": 4}[type] for count, type in stores]
+    assert all(size % 64 == 0 for size in sizes)
+    assert sizes or KERNELS[kernel].maxima

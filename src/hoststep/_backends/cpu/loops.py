@@ -131,9 +131,9 @@ class _Pass:
         type, manner = stored_type(buffer), "align 1"
         if width > 1:
             type = f"<{width} x {type}>"
-            if buffer.streaming:
-                alignment = min(CACHE_LINE, width * buffer.dtype.itemsize)
-                manner = f"align {alignment}, !nontemporal !{{i32 1}}"
+            # Streaming a part of a line made a step up to four times as slow as a plain store.
+            if buffer.streaming and width * buffer.dtype.itemsize >= CACHE_LINE:
+                manner = f"align {CACHE_LINE}, !nontemporal !{{i32 1}}"
         self.code.do(f"store {type} {stored}, ptr {self.address(buffer, index)}, {manner}")
 
     def finish(self) -> None:
@@ -154,7 +154,8 @@ class _Pass:
         code = self.code
         remainder = code.integer("and", stop, -width)
         with code.loop(start, remainder, width) as index:
-            self.prefetch(index)
+            for offset in range(0, width, CACHE_LINE // 8):
+                self.prefetch(index, offset)
             visit(_Elements(self, index, width))
         with code.loop(remainder, stop) as index:
             visit(_Elements(self, index, 1))
@@ -248,7 +249,9 @@ class _StoresPass(_Pass):
         self._store_per_block(start)
 
     def _store_span(self, start: str, stop: str) -> None:
-        self.span(start, stop, self.target.width, lambda lanes: self.store(lanes, self.per_element))
+        streamed = [b for b in self.per_element if b.streaming and not self.kernel.maxima]
+        width = max([self.target.width, *(CACHE_LINE // b.dtype.itemsize for b in streamed)])
+        self.span(start, stop, width, lambda lanes: self.store(lanes, self.per_element))
 
     def _store_while_ordinary(self, start: str, resume: str, maxima: dict[Value, str]) -> None:
         """Stores a whole block and advances `resume`, up to where something rare happens.
