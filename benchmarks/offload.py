@@ -13,7 +13,6 @@ import importlib.util
 import multiprocessing
 import os
 import re
-import resource
 import statistics
 import tempfile
 import time
@@ -22,6 +21,7 @@ from pathlib import Path
 
 import offload_simulation
 import torch
+from memory import peak_bytes
 from torch import nn
 
 import hoststep
@@ -208,7 +208,7 @@ def measure(name, clip, arguments):
         whole = seconds(CONTENDERS[name](model, clip, Path(folder)), 5 if clip else 3)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    host = peak_bytes()
     peak = module.max_memory_allocated() if on_gpu else 0
     return whole, whole - bare, peak, peak - floor, host
 

@@ -10,6 +10,8 @@ from multiprocessing.connection import wait
 import pytest
 import torch
 
+from tests.tools import LOOPBACK
+
 # Ranks are forked from one process that has done the slow imports.
 _context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 _context.set_forkserver_preload(
@@ -22,7 +24,7 @@ _context.set_forkserver_preload(
 
 def _serve(pipe, rank, size):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(LOOPBACK)
     os.environ.pop("HOSTSTEP_NUM_THREADS", None)
     torch.set_num_threads(1)
     if hasattr(os, "register_at_fork"):  # Or a child of the rank would hide its death.

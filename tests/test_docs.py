@@ -14,10 +14,10 @@ import torch
 import hoststep
 import hoststep.deepspeed
 import hoststep.distributed
+from tests.optim.catalogue import PUBLIC
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OPTIMIZERS = [name for name in hoststep.__all__ if hasattr(getattr(hoststep, name), "step")]
 
 
 def read(page):
@@ -52,7 +52,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_has_every_public_name_and_argument():
     names = {*hoststep.__all__, *hoststep.deepspeed.__all__, *hoststep.distributed.__all__}
-    for optimizer in OPTIMIZERS:
+    for optimizer in PUBLIC:
         # The reference leaves a namesake's arguments to torch's manual.
         namesake = getattr(torch.optim, optimizer, lambda: None)
         ours = inspect.signature(getattr(hoststep, optimizer)).parameters
@@ -68,7 +68,7 @@ def test_the_contributors_guide_quotes_the_source():
     assert [line for line in lines if line not in source] == []
 
 
-@pytest.mark.parametrize("name", [*OPTIMIZERS, "optimizer"])
+@pytest.mark.parametrize("name", [*PUBLIC, "optimizer"])
 def test_docstring_examples(name):
     example = doctest.DocTestParser().get_doctest(
         getattr(hoststep, name).__doc__, {}, name, None, 0

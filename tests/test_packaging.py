@@ -1,15 +1,15 @@
 """An installed hoststep takes a step outside the checkout, with no compiler on PATH."""
 
-import os
 import shutil
-import subprocess
 import sys
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import hoststep
+from tests.tools import output_of, python
 
 ROOT = Path(__file__).parent.parent
 FIRST_USE = """
@@ -28,9 +28,7 @@ assert installed.version == hoststep.__version__
 
 
 def pip(*arguments):
-    subprocess.run(
-        [sys.executable, "-m", "pip", *map(str, arguments), "-q", "--no-deps"], check=True
-    )
+    python("-m", "pip", *arguments, "-q", "--no-deps")
 
 
 def from_wheel(scratch):
@@ -48,16 +46,12 @@ def from_git(scratch):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
+@pytest.mark.parametrize(
+    "source", [from_wheel, pytest.param(from_git, marks=pytest.mark.exhaustive)]
+)
 def test_an_installed_copy_takes_a_step(source, tmp_path):
     site = tmp_path / "site"
     pip("install", source(tmp_path), "--target", site)
-    bare = os.environ | {"PATH": str(site / "bin"), "PYTHONPATH": str(site)}
-
-    def output(*command):
-        done = subprocess.run(command, cwd=tmp_path, env=bare, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
+    output = partial(output_of, cwd=tmp_path, PATH=str(site / "bin"), PYTHONPATH=str(site))
     output(sys.executable, "-c", FIRST_USE, str(site))
     assert output("hoststep", "--version") == f"hoststep {hoststep.__version__}\n"

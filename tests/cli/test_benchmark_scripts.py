@@ -1,7 +1,6 @@
 import json
 import re
 import runpy
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from hoststep._cli import main
 from hoststep._cli.bench import peers
 from hoststep._cli.bench.cases import Case
+from tests.tools import linux_only, python
 
 SCRIPTS = Path(__file__).parents[2] / "benchmarks"
 
@@ -75,9 +75,10 @@ def test_the_headline_plot_shows_the_speed_up(script, without_peer_packages, tmp
     assert "1.23x  torch fused" in (tmp_path / "bench.svg").read_text()
 
 
+@linux_only
 def test_peak_memory_is_that_of_the_buffers():
     arguments = "--shrink", "8", "--only", "compensated weights, int8", "--json"
-    output = subprocess.check_output([sys.executable, SCRIPTS / "memory.py", *arguments])
+    output = python(SCRIPTS / "memory.py", *arguments)
     (measured,) = json.loads(output).values()
     assert measured == pytest.approx(2 + 2 + 2 + 2 + 8 / 128, abs=0.5)
 
@@ -98,6 +99,7 @@ def test_overheads_are_given_for_both_optimizers(script, capsys):
     assert len(re.findall(r": hoststep \S+ us, torch fused \S+ us", capsys.readouterr().out)) == 4
 
 
+@linux_only
 @pytest.mark.parametrize("job", ["sparse-tensors", "views", "ops", "table", "table-int8"])
 def test_each_job_of_the_scaling_table_runs(job, monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "1")
@@ -106,9 +108,17 @@ def test_each_job_of_the_scaling_table_runs(job, monkeypatch):
     assert scaling["measure"](job, 8, rounds=1)[0] > 0
 
 
+@linux_only
 def test_the_scaling_table_sees_memory_that_a_step_frees_again():
     peak_growth = runpy.run_path(str(SCRIPTS / "scaling.py"))["peak_growth"]
     for megabytes in (64, 16):
         assert peak_growth(partial(torch.ones, megabytes * 250_000)) / 1e6 == pytest.approx(
             megabytes, abs=5
         )
+
+
+def test_the_trainer_benchmark_times_all_three(script, capsys):
+    pytest.importorskip("transformers")
+    tiny = "--layers 1 --width 64 --vocabulary 64 --rounds 1 --steps 2"
+    script("trainer.py", *tiny.split())
+    assert capsys.readouterr().out.count(" ms ") == 3

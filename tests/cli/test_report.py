@@ -8,6 +8,7 @@ from hoststep._backends.cpu import openmp
 from hoststep._cli import main
 from hoststep._cli.report import findings, self_check
 from hoststep._step.probe import native
+from tests.tools import linux_only
 
 
 @pytest.fixture
@@ -107,7 +108,13 @@ def test_a_bad_environment_value_gets_advice(variable, value, monkeypatch, repor
     [
         (findings, "usable_cores", lambda: 1, "HOSTSTEP_NUM_THREADS=1"),
         (findings, "choose_threads", lambda: (1, ""), "one of 2 cores"),
-        (findings, "shutil", SimpleNamespace(disk_usage=lambda _: (0, 0, 0)), "--shm-size"),
+        pytest.param(
+            findings,
+            "shutil",
+            SimpleNamespace(disk_usage=lambda _: (0, 0, 0)),
+            "--shm-size",
+            marks=linux_only,
+        ),
         (findings, "list_devices", lambda: 1 / 0, "driver"),
         (openmp, "find_runtime", lambda: None, "OpenMP"),
         (native, "find", lambda: "no shim", "checks its tensors in Python"),

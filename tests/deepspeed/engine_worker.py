@@ -80,9 +80,9 @@ class Rank:
         inputs = torch.randn(BATCH, self.width, generator=torch.Generator().manual_seed(1))[rows]
         return (model(inputs.to(dtype)).float() - 3 * inputs[:, :3]).square().mean()
 
-    def reference(self, kind):
-        model, losses = self.model(), []
-        optimizer = kind(self.groups(model), **HYPER)
+    def losses(self, kind, model):
+        """Without an engine."""
+        optimizer, losses = kind(self.groups(model), **HYPER), []
         for _ in range(STEPS):
             optimizer.zero_grad()
             loss = self.loss(model, torch.float32)
@@ -126,7 +126,7 @@ class Rank:
         seen = {"losses": self.train(engine), "launches": self.kernels_run()}
         seen["swapped"] = [path.name for path in self.folder.glob("swap/**/*.swp")]
         engine.destroy()
-        return seen | {"expected": self.reference(oracle)}
+        return seen | {"expected": self.losses(oracle, self.model())}
 
     def configured(self, stage, device, name, precision=None):
         optimizer, oracle = CONFIGURED[name]
@@ -190,19 +190,12 @@ class Rank:
         from torch.distributed.fsdp import fully_shard
 
         kind = getattr(hoststep.deepspeed, name, deepspeed.ops.adam.DeepSpeedCPUAdam)
-        model, losses = fully_shard(self.model(), mesh=init_device_mesh("cpu", (self.ranks,))), []
-        optimizer = kind(self.groups(model), **HYPER)
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            loss = self.loss(model, torch.float32)
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
-            try:
-                optimizer.step()
-            except TypeError as error:
-                return {"message": str(error)}
-            losses.append(loss.item())
-        return {"losses": losses, "expected": self.reference(torch.optim.AdamW)}
+        try:
+            mesh = init_device_mesh("cpu", (self.ranks,))
+            losses = self.losses(kind, fully_shard(self.model(), mesh=mesh))
+        except TypeError as error:
+            return {"message": str(error)}
+        return {"losses": losses, "expected": self.losses(torch.optim.AdamW, self.model())}
 
     def fsdp1(self, kind):
         from torch.distributed.fsdp import FullyShardedDataParallel

@@ -2,13 +2,26 @@
 
 import math
 
+import pytest
 import torch
 
+from hoststep.deepspeed import (
+    DeepSpeedCPUAdagrad,
+    DeepSpeedCPUAdam,
+    DeepSpeedCPULion,
+    FusedAdam,
+    FusedLamb,
+    FusedLion,
+)
 from tests.optim import formulas
+from tests.optim.catalogue import bits
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 DTYPE_PAIRS = [(F32, F32), (F16, F32), (F16, F16), (BF16, F32), (BF16, BF16)]
 """Of weights and of moments."""
+
+CLASSES = [DeepSpeedCPUAdam, DeepSpeedCPULion, DeepSpeedCPUAdagrad, FusedAdam, FusedLion, FusedLamb]
+every_class = pytest.mark.parametrize("kind", CLASSES)
 
 
 def sample(length, dtype=F32, state_dtype=F32):
@@ -23,7 +36,7 @@ def clones(tensors):
 
 
 def assert_same_bits(actual, expected):
-    torch.testing.assert_close(list(actual), list(expected), rtol=0, atol=0, equal_nan=True)
+    assert bits(list(actual)) == bits(list(expected))
 
 
 def assert_rounds_to(actual, expected, ulps=0.5):

@@ -11,35 +11,23 @@ import torch
 from hoststep.deepspeed import (
     DeepSpeedCPUAdagrad,
     DeepSpeedCPUAdam,
-    DeepSpeedCPULion,
     FusedAdam,
     FusedLamb,
     FusedLion,
 )
-from tests.deepspeed.formulas import BF16, F16, F32, assert_same_bits, clones
+from tests.deepspeed.formulas import BF16, F16, F32, assert_same_bits, every_class
+from tests.optim.catalogue import parameters, random_weights, resume, train
 from tests.spies import watch_launches
 
-CLASSES = [DeepSpeedCPUAdam, DeepSpeedCPULion, DeepSpeedCPUAdagrad, FusedAdam, FusedLion, FusedLamb]
-every_class = pytest.mark.parametrize("kind", CLASSES)
+SHAPES = [(5, 7), (33,), (0,), ()]
 
 
 def make_weights(dtype=F32):
-    generator = torch.Generator().manual_seed(1)
-    shapes = [(5, 7), (33,), (0,), ()]
-    return [torch.randn(s, generator=generator).to(dtype).requires_grad_() for s in shapes]
+    return random_weights(dtype, SHAPES)
 
 
-def weights_of(optimizer):
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
-def train(optimizer, steps):
-    for step in steps:
-        generator = torch.Generator().manual_seed(100 + step)
-        for weight in weights_of(optimizer):
-            weight.grad = torch.randn(weight.shape, generator=generator).to(weight)
-        optimizer.step()
-    return weights_of(optimizer)
+def trained(optimizer, steps):
+    return parameters(train(optimizer, steps))
 
 
 def ones(length=2, grad=1.0):
@@ -62,7 +50,7 @@ def test_groups_follow_torch(ours, theirs):
     def run(kind):
         first, *rest = make_weights()
         groups = [{"params": [first], "lr": 0.03}, {"params": rest}]
-        return train(kind(groups, lr=0.1, weight_decay=0.1), range(5))
+        return trained(kind(groups, lr=0.1, weight_decay=0.1), range(5))
 
     torch.testing.assert_close(run(ours), run(theirs))
 
@@ -72,7 +60,7 @@ def test_a_step_is_one_launch_and_leaves_deepspeeds_state(kind, monkeypatch):
     runs = watch_launches(monkeypatch)
     optimizer = kind([{"params": make_weights(dtype)} for dtype in (F32, F16, BF16)])
     assert not optimizer.state
-    weights = train(optimizer, range(2))
+    weights = trained(optimizer, range(2))
     assert len(runs) == 2
     moments = {"exp_avg", "exp_avg_sq"}
     moments -= {"Lion": {"exp_avg_sq"}, "grad": {"exp_avg"}}.get(kind.__name__[-4:], set())
@@ -96,9 +84,7 @@ def test_each_tensor_counts_its_own_steps(kind):
 
 
 def through_state_dict(optimizer):
-    fresh = type(optimizer)([w.requires_grad_() for w in clones(weights_of(optimizer))])
-    fresh.load_state_dict(optimizer.state_dict())
-    return fresh
+    return resume(optimizer, type(optimizer))
 
 
 @every_class
@@ -108,9 +94,9 @@ def through_state_dict(optimizer):
 )
 def test_a_resumed_run_has_the_same_bits(kind, dtype, duplicate):
     optimizer = kind(make_weights(dtype), lr=0.1, weight_decay=0.1)
-    train(optimizer, range(2))
+    trained(optimizer, range(2))
     resumed = duplicate(optimizer)
-    assert_same_bits(train(resumed, range(2, 5)), train(optimizer, range(2, 5)))
+    assert_same_bits(trained(resumed, range(2, 5)), trained(optimizer, range(2, 5)))
     assert_same_bits([resumed.state_dict()["state"]], [optimizer.state_dict()["state"]])
 
 
@@ -195,14 +181,14 @@ def test_grad_scale_and_bf16_copy_give_the_bits_of_a_plain_step():
     buffer, received = torch.empty(16, dtype=BF16), []
     plan = (16, lambda _, start, count: buffer[:count], lambda *a: received.append(a[3].clone()))
     for step in range(2):
-        for weight, model in zip(weights_of(pieces), train(plain, [step]), strict=True):
+        for weight, model in zip(parameters(pieces), trained(plain, [step]), strict=True):
             weight.grad = model.grad * 4
         received.clear()
         pieces.step(grad_scale=0.25, bf16_copy=plan)
-    assert_same_bits(weights_of(pieces), weights_of(plain))
+    assert_same_bits(parameters(pieces), parameters(plain))
     assert_same_bits([pieces.state_dict()["state"]], [plain.state_dict()["state"]])
     assert [len(piece) for piece in received] == [16, 16, 3, 16, 16, 1, 1]
-    flat = torch.cat([weight.detach().flatten() for weight in weights_of(plain)])
+    flat = torch.cat([weight.detach().flatten() for weight in parameters(plain)])
     assert torch.equal(torch.cat(received), flat.bfloat16())
 
 
@@ -276,5 +262,5 @@ def test_fused_lamb_refuses_lists_that_do_not_fit(arguments):
 @pytest.mark.parametrize("kind", [FusedAdam, FusedLion, FusedLamb])
 def test_the_fused_classes_on_an_xpu(kind):
     weights = [weight.detach().to("xpu").requires_grad_() for weight in make_weights()]
-    expected = train(kind(make_weights()), range(3))
-    torch.testing.assert_close(train(kind(weights), range(3)), expected, check_device=False)
+    expected = trained(kind(make_weights()), range(3))
+    torch.testing.assert_close(trained(kind(weights), range(3)), expected, check_device=False)

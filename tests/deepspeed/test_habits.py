@@ -17,6 +17,7 @@ from hoststep.deepspeed import (
     FusedLion,
     cpu_adam,
 )
+from tests.deepspeed.formulas import every_class
 from tests.optim.catalogue import (
     BF16,
     F32,
@@ -28,6 +29,7 @@ from tests.optim.catalogue import (
     parameters,
     random_weights,
     refused,
+    resume,
     set_grad,
     snapshot,
     through_a_file,
@@ -36,8 +38,6 @@ from tests.optim.catalogue import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with dupl")
-CLASSES = [DeepSpeedCPUAdam, DeepSpeedCPULion, DeepSpeedCPUAdagrad, FusedAdam, FusedLion, FusedLamb]
-every_class = pytest.mark.parametrize("kind", CLASSES)
 SHAPES = [(5,), (4, 6)]
 
 
@@ -46,10 +46,7 @@ def build(kind, steps=2, shapes=SHAPES, **options):
 
 
 def reloaded(optimizer):
-    twins = {id(param): copies([param])[0] for param in parameters(optimizer)}
-    resumed = type(optimizer)([twins[id(param)] for param in parameters(optimizer)])
-    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
-    return resumed
+    return resume(optimizer, type(optimizer))
 
 
 def change_moments(state, change):

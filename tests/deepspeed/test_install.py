@@ -1,13 +1,12 @@
 """install() changes DeepSpeed for good, so one process of its own tries every case in turn."""
 
 import importlib.util
-import os
-import subprocess
 import sys
 
 import pytest
 
 import hoststep.deepspeed
+from tests.tools import python
 
 SCRIPT = """
 import sys
@@ -71,15 +70,7 @@ assert p.tolist() == pytest.approx([0.5] * 3)
 def test_what_install_replaces_and_what_it_leaves(tmp_path):
     if importlib.util.find_spec("deepspeed") is None:
         pytest.skip("needs deepspeed")
-    environment = {"DS_ACCELERATOR": "cpu", "TORCH_EXTENSIONS_DIR": str(tmp_path)}
-    result = subprocess.run(
-        [sys.executable, "-c", SCRIPT],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == 0, result.stderr
+    python("-c", SCRIPT, DS_ACCELERATOR="cpu", TORCH_EXTENSIONS_DIR=str(tmp_path))
     assert not list(tmp_path.iterdir())
 
 

@@ -1,6 +1,5 @@
 """What a test of the allreduce gets on each rank."""
 
-import sys
 import tempfile
 import time
 import warnings
@@ -14,7 +13,6 @@ import torch.distributed as dist
 import hoststep.distributed
 from tests.ranks import run_to_the_end
 
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 each_size = pytest.mark.parametrize("ranks", [2, 3, 4])
 # Before this, torch does not tell a group that it is being destroyed.
 has_shutdown = pytest.mark.skipif(

@@ -20,11 +20,11 @@ from tests.distributed.ranks import (
     has_shutdown,
     launch,
     launch_all,
-    on_linux,
 )
+from tests.tools import linux_only
 
 # The default timeout is 30 minutes, so a fault that only it would end fails the launch.
-pytestmark = on_linux
+pytestmark = linux_only
 
 
 def waiting(tensor, group=None):

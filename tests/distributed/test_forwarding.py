@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.distributed.ranks import launch, launch_all, on_linux
+from tests.distributed.ranks import launch, launch_all
+from tests.tools import linux_only
 
-pytestmark = on_linux
+pytestmark = linux_only
 # Newer releases of torch rename these two.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor

@@ -14,10 +14,10 @@ from tests.distributed.ranks import (
     launch,
     launch_all,
     mapped_segments,
-    on_linux,
 )
+from tests.tools import linux_only
 
-pytestmark = on_linux
+pytestmark = linux_only
 
 
 def subgroups(me):

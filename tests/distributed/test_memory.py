@@ -12,9 +12,10 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from hoststep.distributed import _segment
 from hoststep.distributed._channel import Channel
-from tests.distributed.ranks import direct, launch, launch_all, mapped_segments, on_linux
+from tests.distributed.ranks import direct, launch, launch_all, mapped_segments
+from tests.tools import linux_only
 
-pytestmark = on_linux
+pytestmark = linux_only
 FREED, OVERLAPS = "storage has been freed or is too small", "single memory location"
 
 

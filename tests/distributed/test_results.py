@@ -14,9 +14,10 @@ from torch.distributed import ReduceOp
 from hoststep._backends.cpu.collective import SLOT_BYTES
 from hoststep._backends.cpu.targets import available_targets
 from hoststep.distributed import _connect
-from tests.distributed.ranks import direct, each_size, launch, launch_all, mapped_segments, on_linux
+from tests.distributed.ranks import direct, each_size, launch, launch_all, mapped_segments
+from tests.tools import linux_only
 
-pytestmark = on_linux
+pytestmark = linux_only
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 

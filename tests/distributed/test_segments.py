@@ -14,9 +14,10 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 from hoststep.distributed import _segment
-from tests.distributed.ranks import direct, each_size, launch, mapped_segments, on_linux
+from tests.distributed.ranks import direct, each_size, launch, mapped_segments
+from tests.tools import linux_only
 
-pytestmark = on_linux
+pytestmark = linux_only
 
 
 def private_and_nameless(me):

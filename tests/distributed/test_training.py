@@ -9,9 +9,10 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.distributed.ranks import each_size, launch, launch_all, on_linux
+from tests.distributed.ranks import each_size, launch, launch_all
+from tests.tools import linux_only
 
-pytestmark = on_linux
+pytestmark = linux_only
 
 
 def network(sparse=False):

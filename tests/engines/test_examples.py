@@ -1,35 +1,22 @@
 """The examples, run as users run them."""
 
-import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.tools import LOOPBACK, python
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def _python(*arguments):
-    result = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
 
 
 @pytest.mark.exhaustive
 def test_fsdp2_learns_and_resumes_on_fewer_ranks(tmp_path):
     def losses(ranks, steps):
         torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
-        script = EXAMPLES / "fsdp2.py", "--steps", steps, "--checkpoint", tmp_path / "run"
-        output = _python(*torchrun, "--nproc-per-node", ranks, *script)
+        script = EXAMPLES / "fsdp2.py", "--steps", str(steps), "--checkpoint", tmp_path / "run"
+        output = python(*torchrun, "--nproc-per-node", str(ranks), *script, **LOOPBACK)
         return {int(n): float(loss) for n, loss in re.findall(r"step (\d+)  loss (\S+)", output)}
 
     first = losses(2, 10)
@@ -40,9 +27,17 @@ def test_fsdp2_learns_and_resumes_on_fewer_ranks(tmp_path):
 @pytest.mark.exhaustive
 def test_trainer_lowers_distilgpt2s_held_out_loss():
     pytest.importorskip("transformers")
-    output = _python(EXAMPLES / "trainer_distilgpt2.py", "--steps", 3)
+    output = python(EXAMPLES / "trainer_distilgpt2.py", "--steps", "3")
     before, after = re.search(r"held-out loss: (\S+) before, (\S+) after", output).groups()
     assert float(after) < float(before) - 0.05
+
+
+@pytest.mark.exhaustive
+def test_zero_offload_learns():
+    pytest.importorskip("deepspeed")
+    output = python(EXAMPLES / "zero_offload.py", DS_ACCELERATOR="cpu", **LOOPBACK)
+    first, *_, last = map(float, re.findall(r"^step +\d+  loss (\S+)", output, re.MULTILINE))
+    assert last < 0.2 * first
 
 
 @pytest.mark.parametrize("name", ["cautious_adamw", "ademamix", "recommender"])

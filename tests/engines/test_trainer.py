@@ -1,8 +1,6 @@
 """Hugging Face's Trainer, on a tiny random GPT-2."""
 
 import math
-import runpy
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import hoststep
 from tests.engines.training import BF16, INT8, assert_equal, build, snapshot
+from tests.tools import linux_only
 
 transformers = pytest.importorskip("transformers")
 attach = pytest.importorskip("hoststep.trainer").attach
@@ -241,7 +240,7 @@ def test_attached_resumes_an_unfused_run_with_the_new_limit(tmp_path, kind):
     _assert_same_run(ours, theirs)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@linux_only
 def test_attached_resumes_from_a_mapped_file(tmp_path, monkeypatch):
     attach(_trainer(tmp_path, max_steps=3, **SAVING)).train()
     load, mappings = hoststep.AdamW.load_state_dict, []
@@ -354,11 +353,3 @@ def test_what_shows_only_later_is_refused_before_the_first_step(tmp_path):
         trainer.train()
     with pytest.raises(ValueError, match="BuildsItsOwn has built its own SGD"):
         attach(_trainer(tmp_path, kind=BuildsItsOwn)).train()
-
-
-def test_the_benchmark_times_all_three(monkeypatch, capsys):
-    script = Path(__file__).parents[2] / "benchmarks" / "trainer.py"
-    tiny = "--layers 1 --width 64 --vocabulary 64 --rounds 1 --steps 2"
-    monkeypatch.setattr(sys, "argv", [script.name, *tiny.split()])
-    runpy.run_path(str(script), run_name="__main__")
-    assert capsys.readouterr().out.count(" ms ") == 3

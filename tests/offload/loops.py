@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.offload import strict
-from tests.offload.support import outcome, plain
+from tests.offload.support import assert_same_runs, plain
 
 
 class Model(nn.Module):
@@ -35,14 +35,7 @@ class Model(nn.Module):
 
 def assert_as_plain(train, build, place):
     """`train` takes a way to build an optimizer and a place, and yields it after each step."""
-    runs = []
-    for builder, where in ((plain, "cpu" if place == strict.PLACE else place), (build, place)):
-        torch.manual_seed(0)
-        runs.append([outcome(optimizer) for optimizer in train(builder, where)])
-    for step, (expected, found) in enumerate(zip(*runs, strict=True)):
-        differing = [key for key in expected if expected[key] != found[key]]
-        assert not differing, f"after step {step}"
-    assert runs[0][0]["weights"] != runs[0][-1]["weights"]
+    assert_same_runs(train(plain, "cpu" if place == strict.PLACE else place), train(build, place))
 
 
 def ones(place, *sizes, dtype=None):

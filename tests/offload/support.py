@@ -63,10 +63,15 @@ def outcome(optimizer):
 
 def assert_same(train):
     """`train` takes `plain` or `offloaded`, and yields its optimizer after each step."""
+    assert_same_runs(train(plain), train(offloaded))
+
+
+def assert_same_runs(*trainings):
+    """Two generators that have not started."""
     runs = []
-    for build in (plain, offloaded):
+    for training in trainings:
         torch.manual_seed(0)
-        runs.append([outcome(optimizer) for optimizer in train(build)])
+        runs.append([outcome(optimizer) for optimizer in training])
     for step, (expected, found) in enumerate(zip(*runs, strict=True)):
         differing = [key for key in expected if expected[key] != found[key]]
         assert not differing, f"after step {step}"

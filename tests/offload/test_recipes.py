@@ -1,9 +1,7 @@
 """The recipes in docs/offload.md, run as they are printed, each beside the fault that it avoids."""
 
 import contextlib
-import ctypes
 import multiprocessing
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +13,7 @@ import hoststep
 from tests.engines import test_accelerate, test_trainer
 from tests.engines.training import assert_equal, snapshot
 from tests.test_docs import ROOT, blocks
+from tests.tools import give_back_pages, linux_only
 
 NO_ROOM = torch.device("meta")
 
@@ -106,29 +105,28 @@ def _bytes_of_its_own(process, tensor):
     return 4096 * sum(entry >> 56 & 1 for entry in entries)
 
 
-if sys.platform == "linux":
+@linux_only
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_forked_before_the_state_do_not_double_it(persistent, monkeypatch):
+    monkeypatch.setattr("hoststep._placement.offload.buckets.BUCKET_ELEMENTS", 1 << 24)
+    others = set(multiprocessing.active_children())
 
-    @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-    @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-    @pytest.mark.parametrize("persistent", [False, True])
-    def test_workers_forked_before_the_state_do_not_double_it(persistent, monkeypatch):
-        monkeypatch.setattr("hoststep._placement.offload.buckets.BUCKET_ELEMENTS", 1 << 24)
-        others = set(multiprocessing.active_children())
+    def forking(dataset, **options):
+        options |= {"num_workers": 1, "multiprocessing_context": "fork"}
+        return DataLoader(dataset, **options)
 
-        def forking(dataset, **options):
-            options |= {"num_workers": 1, "multiprocessing_context": "fork"}
-            return DataLoader(dataset, **options)
-
-        param = torch.ones(10 << 20)  # So large that malloc gives its state pages of their own.
-        param.grad, optimizer = torch.ones_like(param), hoststep.Lion([param], offload=True)
-        loader = forking([0])
-        ctypes.CDLL(None).malloc_trim(0)  # Or the state could land on pages of earlier tests.
-        if persistent:
-            loader = follow("persistent_workers", DataLoader=forking, dataset=[0])["loader"]
-        for _ in range(2):
-            for _ in loader:
-                optimizer.step()
-                (worker,) = set(multiprocessing.active_children()) - others
-                state = optimizer.state[param]["exp_avg"]
-                doubled = _bytes_of_its_own(worker, state) / state.nbytes
-        assert doubled == pytest.approx(0 if persistent else 1, abs=0.1)
+    param = torch.ones(10 << 20)  # So large that malloc gives its state pages of their own.
+    param.grad, optimizer = torch.ones_like(param), hoststep.Lion([param], offload=True)
+    loader = forking([0])
+    give_back_pages()
+    if persistent:
+        loader = follow("persistent_workers", DataLoader=forking, dataset=[0])["loader"]
+    for _ in range(2):
+        for _ in loader:
+            optimizer.step()
+            (worker,) = set(multiprocessing.active_children()) - others
+            state = optimizer.state[param]["exp_avg"]
+            doubled = _bytes_of_its_own(worker, state) / state.nbytes
+    assert doubled == pytest.approx(0 if persistent else 1, abs=0.1)

@@ -221,30 +221,6 @@ def test_each_option_with_awkward_layouts(kind, options, device):
     assert_as_plain(train, released, device)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "unscale"), [(torch.float32, False), (torch.float32, True), (torch.float16, False)]
-)
-def test_grad_scaler(dtype, unscale, device):
-    def train(build, place):
-        model = Model(place, dtype)
-        optimizer = build(AdamW, model.parameters(), place)
-        scaler = torch.amp.GradScaler(place.type, init_scale=64.0)
-        for step in range(4):
-            optimizer.zero_grad()
-            scaler.scale(model() * (torch.inf if step == 2 else 1)).backward()
-            if unscale:
-                scaler.unscale_(optimizer)
-            if unscale and place == CPU:  # A GPU rounds its own norm differently.
-                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            scaler.step(optimizer)
-            scaler.update()
-            yield optimizer
-        assert scaler.get_scale() == 32
-        assert optimizer.state[model.head.bias]["step"] == 3
-
-    assert_as_plain(train, released, device)
-
-
 def test_sparse_gradients_beside_dense_ones(device):
     def train(build, place):
         table = nn.Embedding(100, 8, sparse=True).to(place)

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-import hoststep
 from hoststep import SGD, Adam, AdamW, Lamb
 from hoststep._placement.offload.host_gradient import HostGradient
 from hoststep._placement.offload.released import ReleasedGradient
@@ -28,6 +27,7 @@ from tests.offload.support import (
     random_backward,
     released,
 )
+from tests.optim.catalogue import PUBLIC
 
 
 def resident(kind, params, place, **options):
@@ -170,15 +170,8 @@ def test_loops_under_a_scheduler(loop, setting):
     assert_as_plain(train, *setting)
 
 
-OPTIMIZERS = [
-    kind
-    for kind in map(vars(hoststep).get, hoststep.__all__)
-    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)
-]
-
-
 @pytest.mark.parametrize("build", [resident, offloaded, released])
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", PUBLIC.values())
 def test_every_optimizer(kind, build):
     def train(build, place):
         tables = [

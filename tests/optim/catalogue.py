@@ -101,6 +101,12 @@ SGD = Kind(
     extra={"momentum": 0.9},
 )
 KINDS = [ADAM, ADAMW, ADAGRAD, LION, LAMB, SGD]
+PUBLIC = {
+    name: kind
+    for name in hoststep.__all__
+    if isinstance(kind := getattr(hoststep, name), type) and issubclass(kind, torch.optim.Optimizer)
+}
+"""Every optimizer class."""
 TORCH_KINDS = [ADAM, ADAMW, ADAGRAD, SGD]
 
 FORMATS = {
@@ -159,11 +165,12 @@ def parameters(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def give_gradients(params, seed):
+def give_gradients(params, seed, absent=()):
     """The same seed gives the same values, whatever the weights' layout."""
     generator = torch.Generator().manual_seed(1000 + seed)
-    for param in params:
-        param.grad = _random(param.shape, param.dtype, generator).to(param.dtype)
+    for index, param in enumerate(params):
+        grad = _random(param.shape, param.dtype, generator).to(param)
+        param.grad = None if index in absent else grad
 
 
 def train(optimizer, seeds):
@@ -205,6 +212,20 @@ def through_a_file(checkpoint):
     return torch.load(file, weights_only=True)
 
 
+def resume(optimizer, make, portable=False, **options):
+    """A new optimizer over copies of the weights, loaded through a file."""
+    twins = {id(param): copies([param])[0] for param in parameters(optimizer)}
+    groups = [{"params": [twins[id(p)] for p in g["params"]]} for g in optimizer.param_groups]
+    resumed = make(groups, **options)
+    saved = optimizer.state_dict(portable=True) if portable else optimizer.state_dict()
+    resumed.load_state_dict(through_a_file(saved))
+    return resumed
+
+
+def master(optimizer):
+    return optimizer.master_weights()[0]
+
+
 def moments_of(optimizer, index=0):
     """A parameter's moments, decoded."""
     state = optimizer.state_dict(portable=True)["state"].get(index, {})
@@ -217,6 +238,11 @@ def assert_near(actual, expected, tolerance=1e-6):
     if not isinstance(expected, torch.Tensor):
         expected = torch.tensor(expected, dtype=F64).expand(actual.shape)
     torch.testing.assert_close(actual, formulas.real64(expected), rtol=tolerance, atol=tolerance)
+
+
+def assert_near_weights(first, second, tolerance=2e-6):
+    for one, other in zip(parameters(first), parameters(second), strict=True):
+        assert_near(one, other, tolerance)
 
 
 def assert_follows(optimizer, models, tolerance=2e-6):

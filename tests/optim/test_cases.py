@@ -23,6 +23,7 @@ from tests.optim.catalogue import (
     bits,
     every_dtype,
     every_kind,
+    master,
     moments_of,
     over,
     random_weights,
@@ -33,10 +34,6 @@ from tests.optim.catalogue import (
     weight,
 )
 from tests.optim.formulas import Model
-
-
-def master(optimizer):
-    return optimizer.master_weights()[0]
 
 
 @every_kind

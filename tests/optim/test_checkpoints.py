@@ -20,6 +20,7 @@ from tests.optim.catalogue import (
     LION,
     SGD,
     assert_near,
+    assert_near_weights,
     bits,
     copies,
     every_format,
@@ -33,6 +34,7 @@ from tests.optim.catalogue import (
     parameters,
     random_weights,
     refused,
+    resume,
     snapshot,
     through_a_file,
     train,
@@ -41,19 +43,6 @@ from tests.optim.catalogue import (
 from tests.optim.fixtures.make import FOLDER, RECIPES
 
 every_state_dtype = over("state_dtype", F32, BF16, INT8)
-
-
-def resume(optimizer, make, portable=False, **options):
-    """A new optimizer over copies of the weights, loaded through a file."""
-    resumed = make(copies(parameters(optimizer)), **options)
-    saved = optimizer.state_dict(portable=True) if portable else optimizer.state_dict()
-    resumed.load_state_dict(through_a_file(saved))
-    return resumed
-
-
-def assert_same_weights(first, second, tolerance=2e-6):
-    for one, other in zip(parameters(first), parameters(second), strict=True):
-        assert_near(one, other, tolerance)
 
 
 def assert_same_moments(actual, expected, state_dtype):
@@ -170,7 +159,7 @@ class TestWithTorch:
         options = {name: kind.others[name] for name in names & kind.others.keys()}
         source = train(first(random_weights(dtype), **options), range(steps))
         resumed = resume(source, second)
-        assert_same_weights(train(resumed, range(5, 8)), train(source, range(5, 8)), 1e-5)
+        assert_near_weights(train(resumed, range(5, 8)), train(source, range(5, 8)), 1e-5)
 
     @every_torch_kind
     def test_state_has_torchs_keys_and_forms(self, kind):
@@ -202,7 +191,7 @@ class TestWithTorch:
             state["step"] = 2
         ours = ADAMW(copies(parameters(theirs)))
         ours.load_state_dict(saved)
-        assert_same_weights(train(ours, [2]), train(theirs, [2]))
+        assert_near_weights(train(ours, [2]), train(theirs, [2]))
 
     def test_a_lion_checkpoint_without_counts(self):
         source = train(LION(random_weights()), range(2))
@@ -210,7 +199,7 @@ class TestWithTorch:
         for state in saved["state"].values():
             del state["step"]
         resumed.load_state_dict(saved)
-        assert_same_weights(train(resumed, [2]), train(source, [2]), 0)
+        assert_near_weights(train(resumed, [2]), train(source, [2]), 0)
 
     @every_torch_kind
     @every_narrow_state
@@ -222,7 +211,7 @@ class TestWithTorch:
         for state in ours.state_dict(portable=True)["state"].values():
             assert state.keys() == {"step", *kind.moments}
             assert all(value.dtype is F32 for value in state.values())
-        assert_same_weights(train(theirs, [3]), train(ours, [3]))
+        assert_near_weights(train(theirs, [3]), train(ours, [3]))
 
     def test_a_portable_checkpoint_of_sgd_whose_momentum_is_off_for_now(self):
         optimizer = train(SGD(random_weights(), state_dtype=INT8), [0])
@@ -258,7 +247,7 @@ class TestConversions:
         theirs = train(ADAMW.in_torch(random_weights(), lr=0.01), range(5))
         ours = resume(theirs, ADAMW, state_dtype=state_dtype)
         assert_same_moments(ours, resume(theirs, ADAMW), state_dtype)
-        assert_same_weights(train(ours, [5]), train(theirs, [5]), 1e-3)
+        assert_near_weights(train(ours, [5]), train(theirs, [5]), 1e-3)
 
     @over("saved_as", "compensated", "stochastic", "nearest")
     @over("rounding", "compensated", "stochastic", "nearest")

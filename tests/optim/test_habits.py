@@ -9,6 +9,7 @@ import json
 import warnings
 import weakref
 from collections import defaultdict
+from functools import partial
 
 import numpy
 import pytest
@@ -22,7 +23,9 @@ from tests.optim.catalogue import (
     F32,
     F64,
     INT8,
+    PUBLIC,
     assert_near,
+    assert_near_weights,
     bits,
     copies,
     moments_of,
@@ -30,6 +33,7 @@ from tests.optim.catalogue import (
     parameters,
     random_weights,
     refused,
+    resume,
     set_grad,
     snapshot,
     through_a_file,
@@ -46,9 +50,7 @@ def UsersRule(weight, grad, state, *, lr=1e-3, beta=0.9):
     return weight - lr * state.mean / (state.peak + 1)
 
 
-OURS = {name: getattr(hoststep, name) for name in hoststep.__all__}
-OURS = {name: kind for name, kind in OURS.items() if hasattr(kind, "rule")}
-OURS["UsersRule"] = UsersRule
+OURS = PUBLIC | {"UsersRule": UsersRule}
 IN_TORCH = [name for name in OURS if hasattr(torch.optim, name)]
 EXTRA = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5}, "Adagrad": {"lr_decay": 0.5}}
 SHAPES = [(5, 30), (3, 2)]
@@ -75,19 +77,13 @@ def train(optimizer, *seeds):
 
 
 def reloaded(optimizer, **options):
-    """A new optimizer over copies of the weights, loaded through a file."""
-    twins = {id(param): copies([param])[0] for param in parameters(optimizer)}
-    groups = [{"params": [twins[id(p)] for p in g["params"]]} for g in optimizer.param_groups]
-    resumed = build(type(optimizer).__name__, groups, **options)
-    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
-    return resumed
+    return resume(optimizer, partial(build, type(optimizer).__name__), **options)
 
 
 def assert_same_weights(first, second, tolerance=1e-5):
     if type(first).__name__ == "Muon" and tolerance:  # It orthogonalises in bf16.
         tolerance = 3e-3
-    for one, other in zip(parameters(first), parameters(second), strict=True):
-        assert_near(one, other, tolerance)
+    assert_near_weights(first, second, tolerance)
 
 
 def adam(values=(1.0,), dtype=F32, **options):

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import inspect
 import pickle
 import weakref
 
@@ -73,20 +72,6 @@ class TestConstruction:
         assert isinstance(optimizer, torch.optim.Optimizer) and not optimizer.state
         assert (kind.defaults | shared).items() <= optimizer.param_groups[0].items()
         assert "lr: " in repr(optimizer)
-
-    @every_torch_kind
-    def test_torchs_arguments_keep_their_places_and_defaults(self, kind):
-        def arguments(cls):
-            every = inspect.signature(cls).parameters.values()
-            positional = [a.name for a in every if a.kind is a.POSITIONAL_OR_KEYWORD]
-            return positional, {argument.name: argument.default for argument in every}
-
-        (places, defaults), (torch_places, torch_defaults) = map(
-            arguments, (kind.ours, kind.torchs)
-        )
-        assert places == torch_places
-        assert torch_defaults.items() <= defaults.items()
-        assert not issubclass(kind.ours, kind.torchs)
 
     @every_kind
     def test_groups_added_later_and_keys_of_the_users_own(self, kind):

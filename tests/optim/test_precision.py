@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hoststep
+from tests.formats.codec import every_value, spacing
 from tests.optim.catalogue import (
     ADAGRAD,
     ADAM,
@@ -29,6 +30,7 @@ from tests.optim.catalogue import (
     every_kind,
     every_narrow_state,
     give_gradients,
+    master,
     moments_of,
     over,
     parameters,
@@ -43,20 +45,10 @@ from tests.optim.catalogue import (
 from tests.optim.formulas import Model
 
 
-def master(optimizer):
-    return optimizer.master_weights()[0]
-
-
 def repeat(optimizer, steps):
     for _ in range(steps):
         optimizer.step()
     return optimizer
-
-
-def spacing(values):
-    """The gap from each value to the next larger in size."""
-    size = values.detach().abs()
-    return torch.nextafter(size, torch.full_like(size, math.inf)).double() - size.double()
 
 
 class TestSixteenBitWeights:
@@ -145,7 +137,7 @@ class TestSixteenBitWeights:
 
     @every_half
     def test_a_stale_residual_moves_any_weight_by_half_a_unit_at_most(self, dtype):
-        every = torch.arange(-(2**15), 2**15).short().view(dtype)
+        every = every_value(dtype)
         finite = every[every.isfinite()]
         param = weight(finite, 0, dtype)
         optimizer = repeat(LION([param]), 1)

@@ -1,25 +1,22 @@
 """Resuming from a mapped file holds the state once, and leaves the file free to be replaced."""
 
-import ctypes
 import gc
-import re
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hoststep
+from tests.tools import give_back_pages, linux_only, memory_figure
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = linux_only
 
 ELEMENTS = 9_000_000  # malloc hands blocks over 32 MiB straight back to the system.
 STATE_BYTES = 2 * 4 * ELEMENTS
 
 
 def _anonymous_bytes():
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return memory_figure("/proc/self/status", "RssAnon")
 
 
 class _Peak(TorchDispatchMode):
@@ -53,7 +50,7 @@ def test_copies_of_the_state_while_resuming(tmp_path, mmap, offload, copies):
     with _Peak():
         torch.ones(1)  # A mode's first operation imports much.
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Or the state could land on pages of earlier tests.
+    give_back_pages()
     before = _anonymous_bytes()
     with _Peak() as peak:
         optimizer.load_state_dict(torch.load(file, map_location="cpu", mmap=mmap))

@@ -39,7 +39,7 @@ from tests.optim.catalogue import (
     train,
     weight,
 )
-from tests.tools import linux_only
+from tests.tools import linux_only, memory_figure
 
 EVERYTHING = {"state_dtype": INT8, "max_grad_norm": 1.0, "skip_nonfinite": True, "undo": True}
 LARGE = [(200_001,), (7,), (300, 300)]
@@ -335,7 +335,6 @@ def test_a_raising_sigterm_handler_finds_counts_and_tensors_in_agreement(case):
 @pytest.mark.parametrize(
     "case", ["first step", "rollback", "load", "ema_applied", "DeepSpeed's step"]
 )
-@linux_only
 def test_a_native_handler_survives(case, tmp_path):
     kind, options, earlier, action = PREEMPTED[case]
     optimizer, calls = train(kind(random_weights(), **options), range(earlier)), []
@@ -368,12 +367,6 @@ def test_a_real_ctrl_c_during_threaded_steps():
         timer.join()
         count = optimizer.state[params[0]]["step"]
         assert all((p == count).all() and optimizer.state[p]["step"] == count for p in params)
-
-
-def memory_figure(path, name):
-    """In bytes."""
-    lines = Path(path).read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
 
 
 @linux_only

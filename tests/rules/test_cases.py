@@ -3,14 +3,14 @@
 import torch
 
 import hoststep
-from tests.optim.catalogue import BF16, F32, INT8, assert_near, bits, over, weight
+from tests.optim.catalogue import BF16, F32, INT8, PUBLIC, assert_near, bits, over, weight
 from tests.rules.catalogue import TABLE, Tiger
 
 
 def test_the_table_has_every_public_optimizer():
-    public = [getattr(hoststep, name) for name in hoststep.__all__]
-    optimizers = {x for x in public if isinstance(x, type) and issubclass(x, torch.optim.Optimizer)}
-    assert optimizers == {entry.kind for entry in TABLE if entry.kind.__module__ == "hoststep"}
+    assert set(PUBLIC.values()) == {
+        entry.kind for entry in TABLE if entry.kind.__module__ == "hoststep"
+    }
 
 
 @over("narrow", False, True)

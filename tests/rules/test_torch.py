@@ -1,8 +1,6 @@
 """Every optimizer that torch.optim has too, against it."""
 
 import inspect
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -25,6 +23,7 @@ from tests.optim.catalogue import (
     through_a_file,
     weight,
 )
+from tests.tools import python
 
 NAMES = sorted(set(torch.optim.__all__) & set(hoststep.__all__))
 every_name = over("name", *NAMES)
@@ -50,7 +49,7 @@ BEYOND_THE_TABLE = {
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
     path = tmp_path_factory.mktemp("torch") / "table.pt"
-    subprocess.run([sys.executable, Path(__file__).with_name("torchs_table.py"), path], check=True)
+    python(Path(__file__).with_name("torchs_table.py"), path)
     return torch.load(path, weights_only=True)
 
 
@@ -110,6 +109,7 @@ def test_arguments_keep_their_places_and_defaults(name):
     assert torchs_defaults.items() <= defaults.items()
     ours, theirs = pair(name, some_weights(name))
     assert theirs.defaults.items() <= ours.defaults.items()
+    assert not isinstance(ours, type(theirs))
 
 
 @every_name

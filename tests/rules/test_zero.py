@@ -1,6 +1,5 @@
 """Under DeepSpeed's ZeRO, which flattens weights, a rule is right or is refused by name."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 import hoststep.deepspeed
 from tests.rules.catalogue import BY_NAME
 from tests.rules.test_published_rules import Cautious
+from tests.tools import LOOPBACK, python
 
 
 def main(folder):
@@ -39,14 +39,12 @@ def main(folder):
             trained(make, 2)
 
 
-def test_rules_under_zero(tmp_path, monkeypatch):
+def test_rules_under_zero(tmp_path):
     pytest.importorskip("deepspeed")
     one_rank = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "DS_ACCELERATOR": "cpu"}
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    for name, value in (one_rank | loopback).items():
-        monkeypatch.setenv(name, value)
-    command = [sys.executable, "-m", "tests.rules.test_zero", tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True, timeout=600)
+    master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    root = Path(__file__).parents[2]
+    python("-m", "tests.rules.test_zero", tmp_path, cwd=root, **one_rank, **master, **LOOPBACK)
 
 
 if __name__ == "__main__":

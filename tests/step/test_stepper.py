@@ -18,21 +18,14 @@ from hoststep._step.probe.records import Verdict
 from hoststep._step.table import Table
 from hoststep.deepspeed import cpu_adagrad, cpu_adam, cpu_lion, fused_adam
 from tests.backends.catalogue import BF16, F32, INT8, assert_same_bits
+from tests.optim.catalogue import give_gradients, random_weights
 from tests.spies import watch_builds, watch_launches
 
 SHAPES = [(4, 5), (4, 5), (7,), (), (0,)]
 
 
 def make_weights(dtype=F32, shapes=SHAPES):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator).to(dtype).requires_grad_() for shape in shapes]
-
-
-def give_gradients(weights, seed, absent=()):
-    generator = torch.Generator().manual_seed(seed)
-    for index, weight in enumerate(weights):
-        grad = torch.randn(weight.shape, generator=generator).to(weight.dtype)
-        weight.grad = None if index in absent else grad
+    return random_weights(dtype, shapes)
 
 
 class Pair:
