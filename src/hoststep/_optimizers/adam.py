@@ -1,4 +1,4 @@
-"""Adam, and the running averages that its relatives share."""
+"""Adam, and the decay and running averages that its relatives share."""
 
 from typing import Any
 
@@ -10,6 +10,14 @@ from hoststep._optimizers.builtin import builtin
 
 AVERAGES = {"exp_avg": State(), "exp_avg_sq": State(nonnegative=True)}
 STATES = AVERAGES | {"max_exp_avg_sq": State(nonnegative=True)}
+
+
+def apply_decay(
+    weight: Tensor, grad: Tensor, lr: float, decay: float, decoupled: bool
+) -> tuple[Tensor, Tensor]:
+    if decoupled:
+        return weight * (1 - lr * decay), grad
+    return weight, grad + decay * weight if decay != 0 else grad
 
 
 def update_averages(grad: Tensor, state: Any, betas: tuple[float, float]) -> tuple[Tensor, Tensor]:
@@ -64,10 +72,7 @@ def Adam(
         >>> weight.detach()
         tensor([0.9000, 0.9000])
     """
-    if decoupled_weight_decay:
-        weight = weight * (1 - lr * weight_decay)
-    elif weight_decay != 0:
-        grad = grad + weight_decay * weight
+    weight, grad = apply_decay(weight, grad, lr, weight_decay, decoupled_weight_decay)
     mean, square = update_averages(grad, state, betas)
     if amsgrad:
         square = state.max_exp_avg_sq = torch.maximum(square, state.max_exp_avg_sq)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from hoststep._kernels import State
-from hoststep._optimizers.adam import AVERAGES, corrections, update_averages
+from hoststep._optimizers.adam import AVERAGES, apply_decay, corrections, update_averages
 from hoststep._optimizers.builtin import builtin
 from hoststep._step.options import SIZE
 
@@ -41,10 +41,7 @@ def NAdam(
         >>> weight.detach()
         tensor([0.8944, 0.8944])
     """
-    if decoupled_weight_decay:
-        weight = weight * (1 - lr * weight_decay)
-    elif weight_decay != 0:
-        grad = grad + weight_decay * weight
+    weight, grad = apply_decay(weight, grad, lr, weight_decay, decoupled_weight_decay)
     mean, square = update_averages(grad, state, betas)
     mu, next_mu = (
         betas[0] * (1 - 0.96 ** (t * momentum_decay) / 2) for t in (state.step, state.step + 1)

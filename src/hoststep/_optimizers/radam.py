@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hoststep._optimizers.adam import AVERAGES, corrections, update_averages
+from hoststep._optimizers.adam import AVERAGES, apply_decay, corrections, update_averages
 from hoststep._optimizers.builtin import builtin
 
 
@@ -38,10 +38,7 @@ def RAdam(
         >>> weight.detach()
         tensor([0.9000, 0.9000])
     """
-    if decoupled_weight_decay:
-        weight = weight * (1 - lr * weight_decay)
-    elif weight_decay != 0:
-        grad = grad + weight_decay * weight
+    weight, grad = apply_decay(weight, grad, lr, weight_decay, decoupled_weight_decay)
     mean, square = update_averages(grad, state, betas)
     of_mean, of_root = corrections(state, betas)
     limit, decayed = 2 / (1 - betas[1]) - 1, betas[1] ** state.step

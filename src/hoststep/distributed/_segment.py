@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 import torch
 
-DIRECTORY = "/dev/shm"
+from hoststep._backends.cpu.collective import DIRECTORY
 
 Agree = Callable[[Sequence[int]], list[int]]
 """A collective: the largest value that any rank gave, for each position."""

@@ -25,6 +25,7 @@ from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Function, module
 from hoststep._ir import Kernel
 
+DIRECTORY = "/dev/shm"
 SLOT_BYTES = 2**20
 _HEADER_BYTES = 4096
 REGION_BYTES = _HEADER_BYTES + 2 * SLOT_BYTES

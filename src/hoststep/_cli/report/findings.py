@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hoststep._backends.cpu import openmp
-from hoststep._backends.cpu.collective import REGION_BYTES
+from hoststep._backends.cpu.collective import DIRECTORY, REGION_BYTES
 from hoststep._backends.cpu.targets import available_targets, host_features, target_name
 from hoststep._backends.cpu.threads import choose_threads, usable_cores
 from hoststep._backends.sycl.devices import list_devices
@@ -20,7 +20,7 @@ from hoststep._step.probe import native
 
 _VECTOR_FEATURES = re.compile(r"sse|ssse|avx|amx|f16c|fma|neon|sve|fp-armv8|fullfp16|bf16")
 _OPENMP_LIBRARIES = re.compile(r"/\S*/lib[gi]?omp5?(?:-\w+)?\.so\S*")
-_SHARED_MEMORY = Path("/dev/shm")
+_SHARED_MEMORY = Path(DIRECTORY)
 
 
 @dataclass
