@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
+from hoststep._optimizers.decay import penalized
 from hoststep._step.options import FRACTION
 
 _STATES = {"square_avg": State(nonnegative=True), "acc_delta": State(nonnegative=True)}
@@ -43,8 +44,7 @@ def Adadelta(
         >>> weight.detach()
         tensor([0.9968, 0.9968])
     """
-    if weight_decay != 0:
-        grad = grad + weight_decay * weight
+    grad = penalized(grad, weight, weight_decay)
     state.square_avg = rho * state.square_avg + (1 - rho) * grad * grad
     delta = torch.sqrt(state.acc_delta + eps) / torch.sqrt(state.square_avg + eps) * grad
     state.acc_delta = rho * state.acc_delta + (1 - rho) * delta * delta

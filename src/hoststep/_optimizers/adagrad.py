@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
+from hoststep._optimizers.decay import penalized
 from hoststep._step.options import SIZE
 
 
@@ -47,8 +48,7 @@ def Adagrad(
         >>> weight.detach()
         tensor([0.9000, 0.9000])
     """
-    if weight_decay != 0:
-        grad = grad + weight_decay * weight
+    grad = penalized(grad, weight, weight_decay)
     total: Tensor = state.sum + grad * grad
     state.sum = total
     rate: float = lr / (1 + (state.step - 1) * lr_decay)

@@ -1,4 +1,4 @@
-"""Adam, and the decay and running averages that its relatives share."""
+"""Adam, and the running averages that its relatives share."""
 
 from typing import Any
 
@@ -7,17 +7,10 @@ from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
+from hoststep._optimizers.decay import apply_decay
 
 AVERAGES = {"exp_avg": State(), "exp_avg_sq": State(nonnegative=True)}
 STATES = AVERAGES | {"max_exp_avg_sq": State(nonnegative=True)}
-
-
-def apply_decay(
-    weight: Tensor, grad: Tensor, lr: float, decay: float, decoupled: bool
-) -> tuple[Tensor, Tensor]:
-    if decoupled:
-        return weight * (1 - lr * decay), grad
-    return weight, grad + decay * weight if decay != 0 else grad
 
 
 def update_averages(grad: Tensor, state: Any, betas: tuple[float, float]) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
+from hoststep._optimizers.decay import penalized
 
 
 @builtin({"exp_avg": State(), "exp_inf": State(nonnegative=True)})
@@ -39,8 +40,7 @@ def Adamax(
         >>> weight.detach()
         tensor([0.9000, 0.9000])
     """
-    if weight_decay != 0:
-        grad = grad + weight_decay * weight
+    grad = penalized(grad, weight, weight_decay)
     beta1, beta2 = betas
     mean = state.exp_avg = torch.lerp(state.exp_avg, grad, 1 - beta1)
     peak = state.exp_inf = torch.maximum(beta2 * state.exp_inf, grad.abs() + eps)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
+from hoststep._optimizers.decay import penalized
 
 _STATES = {
     "eta": State(init="lr", per="tensor"),
@@ -46,8 +47,7 @@ def ASGD(
         >>> weight.detach()
         tensor([0.9000, 0.9000])
     """
-    if weight_decay != 0:
-        grad = grad + weight_decay * weight
+    grad = penalized(grad, weight, weight_decay)
     eta: float = state.eta
     weight = weight * (1 - lambd * eta) - eta * grad
     state.ax = weight if state.mu == 1 else state.ax + state.mu * (weight - state.ax)

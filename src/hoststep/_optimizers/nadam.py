@@ -5,8 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from hoststep._kernels import State
-from hoststep._optimizers.adam import AVERAGES, apply_decay, corrections, update_averages
+from hoststep._optimizers.adam import AVERAGES, corrections, update_averages
 from hoststep._optimizers.builtin import builtin
+from hoststep._optimizers.decay import apply_decay
 from hoststep._step.options import SIZE
 
 

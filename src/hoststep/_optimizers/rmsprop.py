@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
+from hoststep._optimizers.decay import penalized
 from hoststep._step.options import SIZE
 
 _STATES = {"square_avg": State(nonnegative=True), "momentum_buffer": State(), "grad_avg": State()}
@@ -55,8 +56,7 @@ def RMSprop(
         >>> weight.detach()
         tensor([0.9000, 0.9000])
     """
-    if weight_decay != 0:
-        grad = grad + weight_decay * weight
+    grad = penalized(grad, weight, weight_decay)
     square = state.square_avg = alpha * state.square_avg + (1 - alpha) * grad * grad
     if centered:
         state.grad_avg = torch.lerp(state.grad_avg, grad, 1 - alpha)

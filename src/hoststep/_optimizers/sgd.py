@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
+from hoststep._optimizers.decay import penalized
 from hoststep._step.options import RATE, AtStart
 
 
@@ -53,8 +54,7 @@ def SGD(
         >>> weight.detach()
         tensor([0.9000, 0.9000])
     """
-    if weight_decay != 0:
-        grad = grad + weight_decay * weight
+    grad = penalized(grad, weight, weight_decay)
     if momentum != 0:
         gain = 1 if state.step == 1 else 1 - dampening
         velocity = state.momentum_buffer = momentum * state.momentum_buffer + gain * grad
