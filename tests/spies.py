@@ -5,7 +5,7 @@ import weakref
 
 from hoststep._backends import Row, Work
 from hoststep._backends.cpu import driver, launch
-from hoststep._step.slot import Slot
+from hoststep._probe.slot import Slot
 
 
 def watch_launches(monkeypatch):

@@ -13,7 +13,11 @@ ROOMS = [
     "deepspeed",
     "distributed",
     "_optimizers",
+    "_optim",
     "_step",
+    "_state",
+    "_probe",
+    "_options",
     "_placement",
     "_kernels",
     "_backends",
@@ -61,7 +65,7 @@ def test_a_room_imports_only_what_is_below_it(room):
 @pytest.mark.parametrize(
     ("room", "source"),
     [
-        ("_placement", "from hoststep._step.slot import Slot"),
+        ("_placement", "from hoststep._probe.slot import Slot"),
         ("_placement", "def late():\n    from hoststep import _step"),
         ("_placement", "from .._step import slot"),
         ("_step", "from hoststep._optimizers.adam import Adam"),

@@ -2,6 +2,7 @@
 
 from hoststep import _import_torch  # noqa: F401
 from hoststep._kernels import State, torch_call
+from hoststep._optim.decorator import optimizer
 from hoststep._optimizers.adadelta import Adadelta
 from hoststep._optimizers.adafactor import Adafactor
 from hoststep._optimizers.adagrad import Adagrad
@@ -19,7 +20,6 @@ from hoststep._optimizers.rowwise_adagrad import RowwiseAdagrad
 from hoststep._optimizers.rprop import Rprop
 from hoststep._optimizers.sgd import SGD
 from hoststep._optimizers.sparse_adam import SparseAdam
-from hoststep._step.decorator import optimizer
 
 __version__ = "0.1.0"
 

@@ -16,8 +16,8 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import check_torch_load_is_safe, is_sagemaker_mp_enabled
 
+from hoststep._optim.optimizer import HostOptimizer
 from hoststep._optimizers.adamw import AdamW
-from hoststep._step.optimizer import HostOptimizer
 
 __all__ = ["attach"]
 

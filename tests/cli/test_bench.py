@@ -14,7 +14,7 @@ from hoststep._cli.bench.cases import CASES, Case, our_optimizer
 from hoststep._cli.bench.compiled import compiled
 from hoststep._cli.bench.workload import Contender, Habits, Prepared, Workload, gpt2_shapes
 from hoststep._ir import Buffer
-from hoststep._step.binding import bind, run_once
+from hoststep._placement.binding import bind, run_once
 from hoststep.deepspeed import cpu_adam
 from tests.tools import needs_compiler
 

@@ -7,7 +7,7 @@ import pytest
 from hoststep._backends.cpu import openmp
 from hoststep._cli import main
 from hoststep._cli.report import findings, self_check
-from hoststep._step.probe import native
+from hoststep._probe import native
 from tests.tools import linux_only
 
 

@@ -17,7 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from hoststep._step import parameter
+from hoststep._step import slot
 from tests.optim.catalogue import (
     BF16,
     F16,
@@ -324,7 +324,7 @@ class Life(RuleBasedStateMachine):
     ids=["mixed weights", "int8 state"],
 )
 def test_lives(kind, dtypes, options, monkeypatch):
-    monkeypatch.setattr(parameter, "_WORTH_TRADING", 100)  # Both ways of keeping backups run.
+    monkeypatch.setattr(slot, "_WORTH_TRADING", 100)  # Both ways of keeping backups run.
     run_state_machine_as_test(
         lambda: Life(kind, dtypes, options),
         settings=settings(max_examples=8, stateful_step_count=30),

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 import hoststep
-from hoststep._step import parameter
+from hoststep._step import slot
 from hoststep.deepspeed import DeepSpeedCPUAdagrad, DeepSpeedCPUAdam, FusedLamb, FusedLion
 from tests.optim.catalogue import (
     ADAM,
@@ -220,7 +220,7 @@ def _ctrl_c():
     ("action", "earlier", "stride"), [("step", 0, 23), ("step", 2, 3), ("rollback", 2, 3)]
 )
 def test_ctrl_c_anywhere_leaves_all_of_it_done_or_none(action, earlier, stride, monkeypatch):
-    monkeypatch.setattr(parameter, "_WORTH_TRADING", 100)  # Both ways of keeping backups run.
+    monkeypatch.setattr(slot, "_WORTH_TRADING", 100)  # Both ways of keeping backups run.
 
     def prepared():
         params = random_weights(BF16, [(130,), (3,)])

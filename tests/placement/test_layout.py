@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from hoststep._backends.memory import extent, overlaps_itself
 from hoststep._ir import Buffer, Kernel, element_index
+from hoststep._placement.binding import bind, run_once
 from hoststep._placement.layout import dense_like, dense_strides, memory_order, plan_walk
-from hoststep._step.binding import bind, run_once
 from tests.placement.strategies import any_strides, distinct_strides, offsets, shapes
 
 OUT, IN = Buffer("out", torch.int32), Buffer("in", torch.int32)

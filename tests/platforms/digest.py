@@ -18,8 +18,8 @@ import torch
 import hoststep
 from hoststep._backends.cpu import jit
 from hoststep._backends.cpu.targets import choose_target
-from hoststep._step.interrupts import Uninterrupted
-from hoststep._step.probe import native, plain
+from hoststep._placement.interrupts import Uninterrupted
+from hoststep._probe import native, plain
 from hoststep.deepspeed import cpu_adam
 from tests.platforms.pool import check_that_torchs_threads_work
 

@@ -11,7 +11,7 @@ from hoststep._backends import Work, launch
 from hoststep._backends.cpu import jit
 from hoststep._backends.cpu.driver import RowField
 from hoststep._ir import Buffer, Kernel
-from hoststep._step.binding import bind
+from hoststep._placement.binding import bind
 
 _SNAPSHOT_OF_THREADS = 4
 

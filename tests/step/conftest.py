@@ -1,6 +1,6 @@
 import pytest
 
-from hoststep._step.probe import native
+from hoststep._probe import native
 from hoststep.deepspeed import _updates
 
 

@@ -4,8 +4,8 @@ import torch
 
 from hoststep._backends import Row
 from hoststep._ir import Kernel
-from hoststep._step.probe.watches import Form, Watch
-from hoststep._step.slot import Slot
+from hoststep._probe.slot import Slot
+from hoststep._probe.watches import Form, Watch
 
 _NO_KERNEL = Kernel("nothing", [], {})
 

@@ -3,7 +3,7 @@ import torch
 
 from hoststep._backends import Work, launch
 from hoststep._ir import BLOCK, F32, Buffer, Kernel, element_index, scalar, tensor_sum
-from hoststep._step.binding import bind
+from hoststep._placement.binding import bind
 from tests.backends.catalogue import set_scalars
 
 WEIGHT, GRAD = (Buffer(name, torch.float32) for name in ("weight", "grad"))

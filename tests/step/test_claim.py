@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hoststep._step.probe import native
+from hoststep._probe import native
 
 
 def claim(tensor):

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hoststep._step.interrupts import Uninterrupted
+from hoststep._placement.interrupts import Uninterrupted
 
 
 @pytest.fixture

@@ -13,11 +13,11 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from torch import Tensor
 
-from hoststep._step.probe import native, plain
-from hoststep._step.probe.records import Role, Verdict
-from hoststep._step.probe.watches import Form, Watch
-from hoststep._step.slot import Slot
-from hoststep._step.table import Table
+from hoststep._probe import native, plain
+from hoststep._probe.records import Role, Verdict
+from hoststep._probe.slot import Slot
+from hoststep._probe.table import Table
+from hoststep._probe.watches import Form, Watch
 from hoststep.deepspeed import _updates, cpu_adam
 from tests.placement.strategies import distinct_strides, offsets
 from tests.step.slots import idle_row

@@ -13,9 +13,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import hoststep
 from hoststep import deepspeed
 from hoststep._backends import Work
-from hoststep._step.probe import plain
-from hoststep._step.probe.records import Verdict
-from hoststep._step.table import Table
+from hoststep._probe import plain
+from hoststep._probe.records import Verdict
+from hoststep._probe.table import Table
 from hoststep.deepspeed import cpu_adagrad, cpu_adam, cpu_lion, fused_adam
 from tests.backends.catalogue import BF16, F32, INT8, assert_same_bits
 from tests.optim.catalogue import give_gradients, random_weights

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from hoststep._backends import Work, launch
 from hoststep._ir import Buffer, Kernel
-from hoststep._step.binding import bind
-from hoststep._step.probe.records import Role, Verdict
-from hoststep._step.table import Table
+from hoststep._placement.binding import bind
+from hoststep._probe.records import Role, Verdict
+from hoststep._probe.table import Table
 from tests.step.slots import slot_for
 
 pytestmark = pytest.mark.usefixtures("either_probe")

@@ -8,7 +8,7 @@ from torch import Tensor
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
 from hoststep._optimizers.decay import penalized
-from hoststep._step.options import FRACTION
+from hoststep._options import FRACTION
 
 _STATES = {"square_avg": State(nonnegative=True), "acc_delta": State(nonnegative=True)}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
 from hoststep._optimizers.decay import penalized
-from hoststep._step.options import SIZE
+from hoststep._options import SIZE
 
 
 @builtin(

@@ -5,8 +5,8 @@ from typing import Any
 
 from hoststep._kernels import Rule, State
 from hoststep._kernels.rule import Sparse
-from hoststep._step.decorator import Decorator, make_class
-from hoststep._step.options import BETAS, RATE, SIZE, Reader
+from hoststep._optim.decorator import Decorator, make_class
+from hoststep._options import BETAS, RATE, SIZE, Reader
 
 _USUAL_LIMITS: dict[str, Reader] = {
     "lr": RATE,

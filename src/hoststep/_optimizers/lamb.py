@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hoststep._optimizers.adam import AVERAGES, corrections, update_averages
 from hoststep._optimizers.builtin import builtin
-from hoststep._step.options import (
+from hoststep._options import (
     number,
     optional,
     several,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hoststep._kernels import State, torch_call
 from hoststep._optimizers.builtin import builtin
-from hoststep._step.options import (
+from hoststep._options import (
     FINITE,
     number,
     one_of,

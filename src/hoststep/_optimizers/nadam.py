@@ -8,7 +8,7 @@ from hoststep._kernels import State
 from hoststep._optimizers.adam import AVERAGES, corrections, update_averages
 from hoststep._optimizers.builtin import builtin
 from hoststep._optimizers.decay import apply_decay
-from hoststep._step.options import SIZE
+from hoststep._options import SIZE
 
 
 @builtin({"mu_product": State(init=1.0, per="tensor")} | AVERAGES, {"momentum_decay": SIZE})

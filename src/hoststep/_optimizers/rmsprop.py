@@ -9,7 +9,7 @@ from torch import Tensor
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
 from hoststep._optimizers.decay import penalized
-from hoststep._step.options import SIZE
+from hoststep._options import SIZE
 
 _STATES = {"square_avg": State(nonnegative=True), "momentum_buffer": State(), "grad_avg": State()}
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
-from hoststep._step.options import (
+from hoststep._options import (
     FINITE,
     Within,
     above,

@@ -8,7 +8,7 @@ from torch import Tensor
 from hoststep._kernels import State
 from hoststep._optimizers.builtin import builtin
 from hoststep._optimizers.decay import penalized
-from hoststep._step.options import RATE, AtStart
+from hoststep._options import RATE, AtStart
 
 
 def _check(options: Mapping[str, Any]) -> None:

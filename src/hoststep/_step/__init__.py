@@ -1,1 +1,1 @@
-"""A step: slots, the probe that checks them, options, state, checkpoints and rollback."""
+"""Takes a step: builds the slots, and runs their passes."""

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hoststep._step.options import is_on
-from hoststep._step.storage import Storage
+from hoststep._options import is_on
+from hoststep._state.storage import Storage
 
 _CONSEQUENCES = {
     "layers": "treat each flat shard as if it were one layer",

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from hoststep._kernels import Rule
+from hoststep._placement import shards
 from hoststep._placement.checks import check_addressable, check_device
-from hoststep._step import sharding, sparse
-from hoststep._step.storage import WEIGHT_DTYPES, Storage, raw, state_device
-from hoststep._step.stored import check_readable
+from hoststep._state.storage import Storage
+from hoststep._state.stored import check_readable
+from hoststep._state.tensors import WEIGHT_DTYPES, raw, state_device
+from hoststep._step import sparse
 
 
 class Gradient(NamedTuple):
@@ -24,15 +26,15 @@ class Gradient(NamedTuple):
 
 def check_pair(param: Tensor, grad: Tensor, rule: Rule, options: Mapping[str, Any]) -> None:
     """Everything about a weight and its gradient that does not depend on the state."""
-    sharded = sharding.is_sharded(param)
-    check_addressable(sharding.local(param), "the weight")
+    sharded = shards.is_sharded(param)
+    check_addressable(shards.local(param), "the weight")
     if not options["offload"] or param.is_meta:
         check_device(param.device, "the weight")
     if sharded and options["offload"]:
         raise ValueError("offload=True does not take DTensors; use FSDP2's CPUOffloadPolicy")
     if sharded and param.is_complex():
         raise TypeError("complex DTensors are not supported")
-    if sharded != sharding.is_sharded(grad):
+    if sharded != shards.is_sharded(grad):
         raise TypeError("a weight and its gradient must both be DTensors, or neither")
     if param.dtype in WEIGHT_DTYPES and (
         grad.dtype not in WEIGHT_DTYPES or grad.is_complex() != param.is_complex()
@@ -49,9 +51,9 @@ def check_pair(param: Tensor, grad: Tensor, rule: Rule, options: Mapping[str, An
 
 
 def dense(param: Any, grad: Any) -> Tensor:
-    if sharding.is_sharded(grad) and not sharding.same_sharding(param, grad):
+    if shards.is_sharded(grad) and not shards.same_sharding(param, grad):
         grad = grad.redistribute(param.device_mesh, param.placements)
-    values = sharding.local(grad)
+    values = shards.local(grad)
     if values._is_zerotensor():  # As `sgn` gives it. It has no storage.
         return torch.zeros((), dtype=values.dtype, device=values.device).expand(values.shape)
     if values.is_conj() or values.is_neg():

@@ -8,8 +8,8 @@ import torch
 
 from hoststep._backends.words import start_of, words
 from hoststep._kernels import form_of, noise_scalars, numbers_in, numbers_of
-from hoststep._step.options import WHOLE, Options, Within, read_option
-from hoststep._step.probe.records import NEVER, GroupField, OptionField, Verdict
+from hoststep._options import WHOLE, Options, Within, read_option
+from hoststep._probe.records import NEVER, GroupField, OptionField, Verdict
 
 _ABSENT, _UNREAD = object(), object()
 _IMMUTABLE = {float, int, bool, str, type(None), torch.dtype}
@@ -21,13 +21,6 @@ def _is_immutable(value: Any) -> bool:
 
 def _as_words(*numbers: float) -> "array[int]":
     return array("Q", bytes(array("d", numbers)))
-
-
-def parameter_name(group: Mapping[str, Any], group_index: int, position: int) -> str:
-    names = group.get("param_names", ())
-    if len(names) == len(group["params"]):
-        return f"parameter {names[position]!r}"
-    return f"parameter {position} of group {group_index}"
 
 
 class Group:

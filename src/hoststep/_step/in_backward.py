@@ -12,14 +12,14 @@ from torch.autograd.graph import increment_version
 
 from hoststep._placement import overlap
 from hoststep._placement.checks import is_addressable
+from hoststep._placement.interrupts import Uninterrupted
 from hoststep._placement.offload.hooks import GradientHooks
-from hoststep._placement.offload.trip import Trip
+from hoststep._placement.offload.transfer import Transfer
+from hoststep._state.tensors import States
 from hoststep._step import undo, updating
-from hoststep._step.interrupts import Uninterrupted
 from hoststep._step.mending import Mended
-from hoststep._step.parameter import ParameterSlot
+from hoststep._step.slot import ParameterSlot
 from hoststep._step.stepper import Stepper
-from hoststep._step.storage import States
 
 BATCH_ELEMENTS = 1 << 20
 """Without offload, gradients wait until there are this many. With it, they wait for their train."""
@@ -82,7 +82,7 @@ class InBackward:
         self._ready: list[list[Tensor]] = []
         self._updated = 0
         self._past: list[undo.Entry] | None = [] if stepper.whole["undo"] else None
-        self._trips: list[Trip] = []
+        self._transfers: list[Transfer] = []
         self._jobs: list[Future[None]] = []
         self._hooks = GradientHooks(self._take)
 
@@ -141,13 +141,13 @@ class InBackward:
         table = stepper.table_of(slots)
         step = stepper.run_or_mend(table, self._states, self._factors)
         if step is not None:
-            if step.trip:
-                self._trips.append(step.trip)
+            if step.transfer:
+                self._transfers.append(step.transfer)
             updating.check_scalars(step, self._factors)
         self._updated += len(slots)
         if step is None:
             return
-        if stepper.offload and step.trip:
+        if stepper.offload and step.transfer:
             # Now, so that a later node which saved one of these raises, whatever the worker's pace.
             increment_version([slot.weight for slot in slots])
             self._jobs.append(stepper.offload.worker.submit(lambda: self._run_on_worker(step)))
@@ -155,8 +155,8 @@ class InBackward:
             updating.Updating(step, self._factors, self._past).run()
 
     def _run_on_worker(self, step: Mended) -> None:
-        assert step.trip
-        step.trip.select_device()
+        assert step.transfer
+        step.transfer.select_device()
         updating.Updating(step, self._factors, self._past).run()
 
     def finish(self) -> None:
@@ -188,14 +188,14 @@ class InBackward:
     def _settle(self) -> None:
         with Uninterrupted():
             wait(self._jobs)
-            for trip in self._trips:
-                trip.end()
+            for transfer in self._transfers:
+                transfer.end()
 
     def _end_offload(self) -> None:
         if self._stepper.offload:
-            self._stepper.offload.end_step(self._trips)
+            self._stepper.offload.end_step(self._transfers)
         # A released gradient that anything still refers to would be copied out of its place.
-        self._trips.clear()
+        self._transfers.clear()
         self._waiting.clear()
 
     def abandon(self, error: BaseException) -> None:

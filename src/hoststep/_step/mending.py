@@ -7,18 +7,20 @@ from typing import Any
 from torch import Tensor
 
 from hoststep._kernels import Rule
+from hoststep._placement import shards
 from hoststep._placement.checks import Naming
 from hoststep._placement.offload.pipeline import Offload
-from hoststep._placement.offload.trip import Trip
-from hoststep._step import engines, gradient, sharding
+from hoststep._placement.offload.transfer import Transfer
+from hoststep._probe.records import Verdict
+from hoststep._probe.table import Given, Table
+from hoststep._state.conform import conformed
+from hoststep._state.storage import Storage, storage_for
+from hoststep._state.stored import read_ordinal
+from hoststep._state.tensors import ORDINAL_KEY, StateDict, States
+from hoststep._step import engines, gradient
 from hoststep._step.gradient import Gradient
 from hoststep._step.ordinals import Ordinals
-from hoststep._step.parameter import ParameterSlot
-from hoststep._step.probe.records import Verdict
-from hoststep._step.state import conformed
-from hoststep._step.storage import ORDINAL_KEY, StateDict, States, Storage, storage_for
-from hoststep._step.stored import read_ordinal
-from hoststep._step.table import Given, Table
+from hoststep._step.slot import ParameterSlot
 
 _MOST_BUILDS = 4
 
@@ -38,7 +40,7 @@ class Mended:
     ) -> None:
         """`verdict` is that of the table's last probe. `retained` says that the ordinals are."""
         self.table, self.states, self._offload = table, states, offload
-        self.trip: Trip | None = None
+        self.transfer: Transfer | None = None
         self._rule, self._ordinals = rule, ordinals
         self.given: Given = [None] * len(table.slots)
         self.gradients: dict[int, Gradient] = {}
@@ -124,7 +126,7 @@ class Mended:
                 )
             else:
                 self.gradients[index] = Gradient(gradient.dense(param, grad))
-        self._weights[index] = sharding.local(param)
+        self._weights[index] = shards.local(param)
 
     def _mirror(self, offload: Offload) -> None:
         """Puts the host's copies in place of the weights and gradients."""
@@ -139,9 +141,9 @@ class Mended:
 
         names, params = [s.name for s in slots.values()], [s.weight for s in slots.values()]
         grads = [self._unmirrored.setdefault(i, g.values) for i, g in self.gradients.items()]
-        self.trip = offload.begin_trip(names, params, grads, state_bytes)
+        self.transfer = offload.begin_transfer(names, params, grads, state_bytes)
         for index, param in zip(slots, params, strict=True):
-            self._weights[index], grad = self.trip.on_host(param)
+            self._weights[index], grad = self.transfer.on_host(param)
             self.gradients[index] = self.gradients[index]._replace(values=grad)
 
     def _build(self, index: int) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hoststep._backends import Row, Work, launch
 from hoststep._kernels import square_sum_kernel
-from hoststep._step.binding import bind
-from hoststep._step.sharding import Split, add_across_ranks
+from hoststep._placement.binding import bind
+from hoststep._placement.shards import Split, add_across_ranks
 
 _SHRINK = 2.0**-600  # Brings the square of any float64 into range.
 _CLIP_EPSILON = 1e-6  # clip_grad_norm_'s.

@@ -33,8 +33,8 @@ from hoststep._kernels.state import all_dims
 from hoststep._kernels.tracing.calls import Call
 from hoststep._kernels.tracing.paths import formula_of, is_branch
 from hoststep._kernels.tracing.traced import Dims, as_float
+from hoststep._placement.binding import bind, run_once
 from hoststep._placement.layout import dense_like, memory_order
-from hoststep._step.binding import bind, run_once
 
 _SLAB_ELEMENTS = 1 << 18
 """What is reduced is computed this much at a time, so that torch finds it in the cache."""

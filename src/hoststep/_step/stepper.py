@@ -13,18 +13,19 @@ from torch import Tensor
 
 from hoststep._backends import Work, requested_target
 from hoststep._kernels import Rule
+from hoststep._options import Options, check_agreement, in_group, parameter_name
+from hoststep._placement.interrupts import Uninterrupted
 from hoststep._placement.offload.pipeline import Offload
-from hoststep._placement.offload.trip import Trip
+from hoststep._placement.offload.transfer import Transfer
+from hoststep._probe.records import Verdict
+from hoststep._probe.table import Table
+from hoststep._state.storage import storage_for
+from hoststep._state.tensors import WEIGHT_DTYPES, States
 from hoststep._step import engines, norm, undo, updating
-from hoststep._step.group import Group, parameter_name
-from hoststep._step.interrupts import Uninterrupted
+from hoststep._step.group import Group
 from hoststep._step.mending import Mended
-from hoststep._step.options import Options, check_agreement, in_group
 from hoststep._step.ordinals import Ordinals
-from hoststep._step.parameter import ParameterSlot
-from hoststep._step.probe.records import Verdict
-from hoststep._step.storage import WEIGHT_DTYPES, States, storage_for
-from hoststep._step.table import Table
+from hoststep._step.slot import ParameterSlot
 
 _OF_GROUPS = Verdict.REGROUP | Verdict.REREAD
 _CLIPS_IN_BACKWARD = (
@@ -242,7 +243,7 @@ class Stepper:
         table: Table[ParameterSlot],
         loss_scale: float,
         overflowed: bool,
-        trip: Trip | None = None,
+        transfer: Transfer | None = None,
     ) -> tuple[float, float] | None:
         """The factors of the gradients, or None if the step is to be skipped."""
         if self.measures:
@@ -250,7 +251,7 @@ class Stepper:
                 warnings.warn(_CLIPS_IN_BACKWARD, RuntimeWarning, stacklevel=2)
             slots = [table.slots[index] for index in table.active()]
             rows = [slot.norm_row for slot in slots if slot.norm_row]
-            known = trip.await_gradients([slot.weight for slot in slots]) if trip else None
+            known = transfer.await_gradients([slot.weight for slot in slots]) if transfer else None
             value, wide = norm.measure(rows, [slot.split for slot in slots], known)
             self.norm = norm.Norm(value / loss_scale, wide)
             overflowed = overflowed or (
@@ -276,7 +277,7 @@ class Stepper:
                     updating.adopt_state(step, slot)
                     slot.forget()
                 return
-            factors = self._measure(table, loss_scale, overflowed, step.trip)
+            factors = self._measure(table, loss_scale, overflowed, step.transfer)
             if factors is not None:
                 updating.check_scalars(step, factors)
             with Uninterrupted():
@@ -286,7 +287,7 @@ class Stepper:
         finally:
             if offload:
                 with Uninterrupted():
-                    offload.end_step([step.trip] if step and step.trip else [])
+                    offload.end_step([step.transfer] if step and step.transfer else [])
 
     def roll_back(self, states: States) -> None:
         if self.past is None:

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from hoststep._backends.memory import check_backed, is_backed
+from hoststep._placement import shards
 from hoststep._placement.checks import Naming, check_addressable, check_writable
 from hoststep._placement.layout import dense_like
-from hoststep._step import sharding
-from hoststep._step.parameter import ParameterSlot
+from hoststep._state.storage import Storage
+from hoststep._state.stored import line_shape
+from hoststep._state.tensors import StateDict, States, expected_form
+from hoststep._step.slot import ParameterSlot
 from hoststep._step.sparse import Selection
-from hoststep._step.storage import StateDict, States, Storage, expected_form
-from hoststep._step.stored import line_shape
 
 ABSENT = object()
 
@@ -96,8 +97,8 @@ class Entry:
         written = {"weight": self.param} | {key: state[key] for key in self.storage.keys}
         with Naming(f"cannot roll back {self.name}"):
             for key, tensor in written.items():
-                check_addressable(sharding.local(tensor), key)
-                check_writable(sharding.local(tensor), key)
+                check_addressable(shards.local(tensor), key)
+                check_writable(shards.local(tensor), key)
             for backup in self.backups:  # It may have the storage that a moment had.
                 check_backed(backup, "a backup")
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch.autograd.graph import increment_version
 
-from hoststep._backends import Row, Work, launch
+from hoststep._backends import Work, launch
+from hoststep._placement import shards
 from hoststep._placement.checks import Naming
-from hoststep._placement.offload.trip import Trip
-from hoststep._step import sharding, undo
+from hoststep._placement.offload.transfer import Piece, Transfer
+from hoststep._step import undo
 from hoststep._step.mending import Mended
-from hoststep._step.parameter import ParameterSlot
+from hoststep._step.slot import ParameterSlot
 
 Factors = tuple[float, float]
 
@@ -49,14 +50,14 @@ class Updating:
             selection = step.gradients[index].selection if index in step.gradients else None
             self._entries[index] = undo.Entry.before(slot, step.state_of(slot), selection)
         # A DTensor, and a weight on a device, are not the tensors that kernels see.
-        unseen = [slot.weight for slot in slots if step.trip or sharding.is_sharded(slot.weight)]
+        unseen = [slot.weight for slot in slots if step.transfer or shards.is_sharded(slot.weight)]
         increment_version(step.written + unseen)
-        shards = [slot for slot in slots if slot.split and slot.row.sums]
-        if shards:
-            launch([slot.row for slot in shards], Work.SUMS)
-            sharding.add_across_ranks([s.split for s in shards], [s.row.sums for s in shards])
-        if step.trip:
-            self._run_offloaded(step.trip)
+        divided = [slot for slot in slots if slot.split and slot.row.sums]
+        if divided:
+            launch([slot.row for slot in divided], Work.SUMS)
+            shards.add_across_ranks([s.split for s in divided], [s.row.sums for s in divided])
+        if step.transfer:
+            self._run_offloaded(step.transfer)
         else:
             for wave in step.waves:
                 self._run_wave(wave)
@@ -89,40 +90,31 @@ class Updating:
                 self._entries[index].replaced = replaced
                 self._past.append(self._entries[index])
 
-    def _run_offloaded(self, trip: Trip) -> None:
+    def _run_offloaded(self, transfer: Transfer) -> None:
         step, slots = self._step, self._slots
-        whole = len(step.waves) > 1 or any(
-            slots[i].stages or slots[i].row.sums for i in step.active
-        )
-        if whole:
-            waves: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-            for number, wave in enumerate(step.waves):
-                for index in wave:
-                    ((_, stage),) = trip.stages(slots[index].weight, divisible=False)
-                    waves[stage][number].append(index)
+        places: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for number, wave in enumerate(step.waves):
+            for index in wave:
+                places[id(slots[index].weight)].append((number, index))
+        whole = {
+            key
+            for key, found in places.items()
+            if len(step.waves) > 1 or slots[found[0][1]].stages or slots[found[0][1]].row.sums
+        }
 
-            def run_whole(stage: int) -> None:
-                for wave in waves[stage].values():
-                    self._run_wave(wave)
-
-            trip.update(run_whole, divisible=False)
-            return
-        pieces: dict[int, list[tuple[Row, int, int]]] = defaultdict(list)
-        for slot in (slots[index] for index in step.active):
-            stop = slot.row.elements
-            for start, stage in reversed(trip.stages(slot.weight, divisible=True)):
-                pieces[stage].append((slot.row, start, stop))
-                stop = start
-
-        def run_pieces(stage: int) -> None:
-            for row, start, stop in pieces[stage]:
-                row.span = start, stop
-            try:
-                launch([row for row, _, _ in pieces[stage]], Work.PASSES)
-            finally:
-                for row, _, _ in pieces[stage]:
+        def run(pieces: list[Piece]) -> None:
+            weight, start, stop = pieces[0]
+            found = [place for piece in pieces for place in places[id(piece.weight)]]
+            if stop - start < weight.numel():
+                row, reals = slots[found[0][1]].row, 1 + weight.is_complex()
+                row.span = start * reals, stop * reals
+                try:
+                    launch([row], Work.PASSES | Work.CELLS * (stop == weight.numel()))
+                finally:
                     row.span = 0, row.elements
+                self._finish([found[0][1]] * (stop == weight.numel()))
+                return
+            for number in sorted({number for number, _ in found}):
+                self._run_wave([index for wave, index in found if wave == number])
 
-        trip.update(run_pieces, divisible=True)
-        launch([slots[index].row for index in step.active], Work.CELLS)
-        self._finish(step.active)
+        transfer.update(run, whole)

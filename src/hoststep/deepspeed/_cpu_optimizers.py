@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from hoststep._optim.base import evaluate
 from hoststep._placement.checks import Naming, check_addressable, check_writable
-from hoststep._step import loading, sparse
-from hoststep._step.interrupts import Uninterrupted
-from hoststep._step.optimizer import evaluate
+from hoststep._placement.interrupts import Uninterrupted
+from hoststep._state.checkpoint import loading
+from hoststep._step import sparse
 from hoststep.deepspeed import cpu_adam
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step
 from hoststep.deepspeed._rollback import roll_back

@@ -9,9 +9,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hoststep._backends import Work
-from hoststep._step import loading, norm, sharding
+from hoststep._optim.base import evaluate
+from hoststep._placement import shards
+from hoststep._state.checkpoint import loading
+from hoststep._step import norm
 from hoststep._step.engines import refuse_layer_norms
-from hoststep._step.optimizer import evaluate
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step
 from hoststep.deepspeed._rules import Variant, lamb
 from hoststep.deepspeed._settings import check, finite
@@ -125,7 +127,7 @@ class FusedLamb(DropInOptimizer):
         groups = self.param_groups
         weights = [(group, weight) for group in groups for weight in group["params"]]
         refuse_layer_norms("FusedLamb", (weight for _, weight in weights))
-        if any(sharding.is_sharded(weight) for _, weight in weights):
+        if any(shards.is_sharded(weight) for _, weight in weights):
             raise TypeError("FusedLamb takes no norms across ranks; use hoststep.Lamb for DTensors")
         given = _for_each_weight("grads", _tensor_rows(grads, groups), groups)
         given = [w.grad if g is None else g for (_, w), g in zip(weights, given, strict=True)]

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hoststep._step.optimizer import evaluate
+from hoststep._optim.base import evaluate
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group
 from hoststep.deepspeed._rules import Variant, adam, lion
 from hoststep.deepspeed._settings import check

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from hoststep._options import parameter_name
+from hoststep._placement import shards
 from hoststep._placement.checks import Naming, is_addressable
-from hoststep._step import engines, loading, saving, sharding, stored
-from hoststep._step.group import parameter_name
-from hoststep._step.interrupts import Uninterrupted
-from hoststep._step.table import Given
+from hoststep._placement.interrupts import Uninterrupted
+from hoststep._probe.table import Given
+from hoststep._state import stored
+from hoststep._state.checkpoint import loading, saving
+from hoststep._step import engines
 from hoststep.deepspeed._rules import Variant
 from hoststep.deepspeed._settings import Numbers, check, finite, of_group
 from hoststep.deepspeed._updates import Contract, Updates
@@ -92,7 +95,7 @@ class Step:
         state, converted = self._counts[id(weight)][1], {}
         for name in optimizer._moments:
             moment = state.get(name)
-            if not (isinstance(moment, Tensor) and is_addressable(sharding.local(moment))):
+            if not (isinstance(moment, Tensor) and is_addressable(shards.local(moment))):
                 continue  # The launch's checks say what is wrong.
             usable = moment.dtype in (torch.float32, weight.dtype)
             if not (usable and moment.device == weight.device and moment.shape == weight.shape):
@@ -228,7 +231,7 @@ class DropInOptimizer(torch.optim.Optimizer):
         moment = stored.find_shaped(state, name, tuple(like.shape))
         if not moment.is_floating_point():
             raise TypeError(f"state {name!r} has dtype {moment.dtype}, but must be floating-point")
-        if not sharding.same_sharding(moment, like):
+        if not shards.same_sharding(moment, like):
             raise ValueError(f"state {name!r} must be sharded as the weight is")
         return moment.detach().to(like.device, self._state_dtype(like), copy=True)
 

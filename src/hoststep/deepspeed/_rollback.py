@@ -10,8 +10,8 @@ from torch import Tensor
 from hoststep._formats import Nearest
 from hoststep._ir import F32, Kernel, constant, select, tensor_sum
 from hoststep._ir.interpreter import work_out
-from hoststep._step.binding import bind, run_once
-from hoststep._step.table import Given
+from hoststep._placement.binding import bind, run_once
+from hoststep._probe.table import Given
 from hoststep.deepspeed._rules import inverse_adam
 from hoststep.deepspeed._settings import NUMBER_NAMES, Numbers, check_call
 from hoststep.deepspeed._updates import conformed, updates_for

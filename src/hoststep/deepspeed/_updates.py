@@ -21,15 +21,15 @@ from hoststep._backends.words import doubles, start_of
 from hoststep._formats import Flushed, Nearest
 from hoststep._ir import F64, Kernel, constant
 from hoststep._kernels import Update, formula_for, update_kernel
+from hoststep._placement import shards
+from hoststep._placement.binding import bind
 from hoststep._placement.checks import Naming, check_addressable
-from hoststep._step import sharding
-from hoststep._step.binding import bind
+from hoststep._probe import native
+from hoststep._probe.records import Role, Verdict
+from hoststep._probe.slot import Slot
+from hoststep._probe.table import Given, Table
+from hoststep._probe.watches import Form, Watch
 from hoststep._step.norm import norm_row
-from hoststep._step.probe import native
-from hoststep._step.probe.records import Role, Verdict
-from hoststep._step.probe.watches import Form, Watch
-from hoststep._step.slot import Slot
-from hoststep._step.table import Given, Table
 from hoststep.deepspeed._rules import Variant
 from hoststep.deepspeed._settings import NUMBER_NAMES, USUAL, Numbers, check_call
 
@@ -85,7 +85,7 @@ def _local(variant: Variant, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     for role, tensor in zip(_roles(variant), tensors, strict=False):
         if _placement(tensor) != _placement(tensors[0]):
             raise ValueError(f"{role} is not sharded as the weight is")
-    return tuple(map(sharding.local, tensors))
+    return tuple(map(shards.local, tensors))
 
 
 def conformed(variant: Variant, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -168,7 +168,7 @@ class Updates:
                 slot, tensors = table.slots[index], given[index]
                 assert tensors
                 with Naming(name_of(index)):
-                    if sharding.is_sharded(tensors[0]):
+                    if shards.is_sharded(tensors[0]):
                         shells.append(tensors[0])
                         given[index] = _local(variants[index], tensors)
                     else:

@@ -15,7 +15,7 @@ from hoststep._backends.cpu.waiting import NAP_SECONDS
 from hoststep._backends.memory import is_backed
 from hoststep._formats import FLOAT_DTYPES
 from hoststep._kernels.allreduce import allreduce_kernel
-from hoststep._step.probe import native
+from hoststep._probe import native
 from hoststep.distributed._errors import Refused
 from hoststep.distributed._segment import Segment
 from hoststep.distributed._staging import is_plain

@@ -7,7 +7,7 @@ import torch
 
 from hoststep._backends import Formulas, Numbers, Work, launch
 from hoststep._ir import F32, F64, Buffer, Kernel, scalar
-from hoststep._step.binding import bind
+from hoststep._placement.binding import bind
 from tests.backends.catalogue import FACTORS
 from tests.backends.cpu import workload
 from tests.backends.cpu.workload import KERNELS, STEP, inputs, scalars_of

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hoststep._backends.cpu import openmp, threads
-from hoststep._step.binding import bind, run_once
+from hoststep._placement.binding import bind, run_once
 from tests.backends.cpu.pools import INCREMENT, working_threads
 from tests.backends.cpu.workload import (
     KERNELS,

@@ -14,7 +14,7 @@ from hoststep._backends import Formulas, Numbers, Work, launch
 from hoststep._ir import F64, constant
 from hoststep._ir.interpreter import interpret
 from hoststep._kernels import COUNT_BEFORE, formula_for, square_sum_kernel, update_kernel
-from hoststep._step.binding import bind, run_once
+from hoststep._placement.binding import bind, run_once
 from tests.backends.catalogue import (
     BF16,
     F16,

@@ -17,7 +17,7 @@ from hoststep._formats import Nearest
 from hoststep._ir import BLOCK, F32, Buffer, Kernel, scalar, sqrt
 from hoststep._ir.interpreter import interpret
 from hoststep._kernels import conversion_kernel, square_sum_kernel, update_kernel
-from hoststep._step.binding import bind, run_once
+from hoststep._placement.binding import bind, run_once
 from tests.backends.catalogue import (
     OTHER_SAMPLES,
     SAMPLES,

@@ -12,7 +12,7 @@ from torch import Tensor
 from hoststep._backends import Row, Work, launch, launch_listed
 from hoststep._backends.words import start_of
 from hoststep._ir import F32, I32, Buffer, Kernel, Value, scalar, tensor_sum
-from hoststep._step.binding import bind
+from hoststep._placement.binding import bind
 
 
 def _bits(buffer: Buffer) -> Value:

@@ -16,7 +16,7 @@ from hoststep._backends.sycl.devices import list_devices
 from hoststep._cli import machine
 from hoststep._cli.report.self_check import self_check
 from hoststep._cli.terminal import describe
-from hoststep._step.probe import native
+from hoststep._probe import native
 
 _VECTOR_FEATURES = re.compile(r"sse|ssse|avx|amx|f16c|fma|neon|sve|fp-armv8|fullfp16|bf16")
 _OPENMP_LIBRARIES = re.compile(r"/\S*/lib[gi]?omp5?(?:-\w+)?\.so\S*")

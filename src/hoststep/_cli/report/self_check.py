@@ -22,8 +22,8 @@ from hoststep._kernels import (
     square_sum_kernel,
     update_kernel,
 )
-from hoststep._step.binding import bind, run_once
-from hoststep._step.storage import storage_for
+from hoststep._placement.binding import bind, run_once
+from hoststep._state.storage import storage_for
 
 _OPTIMIZERS: dict[Any, dict[str, Any]] = {
     hoststep.Adam: {"amsgrad": True},

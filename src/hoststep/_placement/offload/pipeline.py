@@ -15,7 +15,7 @@ from hoststep._placement.offload.host_gradient import HostGradient
 from hoststep._placement.offload.mirrors import Mirrors, Train
 from hoststep._placement.offload.release import Release
 from hoststep._placement.offload.released import ReleasedGradient
-from hoststep._placement.offload.trip import Trip
+from hoststep._placement.offload.transfer import Transfer
 from hoststep._placement.offload.worker import Worker
 
 _MOST_CHECKS_KEPT = 1024
@@ -30,7 +30,7 @@ def _facts(tensor: Tensor | None) -> tuple[object, ...]:
 
 
 class Offload:
-    """A step calls `begin_trip`, once or for each part of the weights, and then `end_step`."""
+    """A step calls `begin_transfer`, once or for each part of the weights, and then `end_step`."""
 
     def __init__(self) -> None:
         self.worker = Worker()
@@ -114,13 +114,13 @@ class Offload:
         train = mirrors.train_of[tensor]
         return train, [mirrors.params[member] for member in train.tensors]
 
-    def begin_trip(
+    def begin_transfer(
         self,
         names: Sequence[str],
         weights: Sequence[Tensor],
         grads: Sequence[Tensor],
         state_bytes: Callable[[], int],
-    ) -> Trip:
+    ) -> Transfer:
         """The more `state_bytes` the host holds anyway, the more pinned memory may go unused."""
         with self._lock:
             if self._releasing is None:
@@ -129,10 +129,10 @@ class Offload:
             numbers = [self._mirrors.numbers[id(weight)] for weight in weights]
             by_number = dict(zip(numbers, grads, strict=True))
             if self._releasing is None:
-                return Trip(self._mirrors, by_number, None, self._early.sent)
+                return Transfer(self._mirrors, by_number, None, self._early.sent)
             released = {n: self._release.receive(n, grad) for n, grad in by_number.items()}
             self._release.dispatch()
-            return Trip(self._mirrors, by_number, released, ())
+            return Transfer(self._mirrors, by_number, released, ())
 
     def _check(
         self,
@@ -165,19 +165,19 @@ class Offload:
         if new := [pair for key, pair in wanted.items() if key not in self._mirrors.numbers]:
             self._mirrors.add([w for w, _ in new], [form for _, form in new], state_bytes())
 
-    def end_step(self, trips: Sequence[Trip]) -> None:
-        """Each trip has been updated, or never will be."""
+    def end_step(self, transfers: Sequence[Transfer]) -> None:
+        """Each transfer has been updated, or never will be."""
         with self._lock:
             released: dict[int, HostGradient] = {}
-            for trip in trips:
-                trip.end()
-            current = [trip for trip in trips if trip.mirrors is self._mirrors]
-            for link in self._mirrors.links.values():  # A trip may have been given up.
+            for transfer in transfers:
+                transfer.end()
+            current = [transfer for transfer in transfers if transfer.mirrors is self._mirrors]
+            for link in self._mirrors.links.values():  # A transfer may have been given up.
                 link.courier.settle()
             self._mirrors.distrust_gradients()
             if self._releasing is None:
-                tensors = {tensor for trip in current for tensor in trip.tensors}
-                self._early.learn(tensors, {train for trip in current for train in trip.stale})
-            for trip in current:
-                released |= trip.released or {}
+                tensors = {tensor for transfer in current for tensor in transfer.tensors}
+                self._early.learn(tensors, {train for each in current for train in each.stale})
+            for transfer in current:
+                released |= transfer.released or {}
             self._release.end_step(released)

@@ -10,15 +10,17 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from hoststep._kernels import Rule
+from hoststep._options import FORMAT_VERSION, TORCH_SWITCHES, VERSION_KEY, is_on, parameter_name
+from hoststep._placement import shards
 from hoststep._placement.checks import Naming
+from hoststep._placement.interrupts import Uninterrupted
 from hoststep._placement.layout import memory_order
-from hoststep._step import partial_loads, sharding, stored
-from hoststep._step.group import parameter_name
-from hoststep._step.interrupts import Uninterrupted
-from hoststep._step.mapped_files import copy_out_of_files
-from hoststep._step.options import FORMAT_VERSION, TORCH_SWITCHES, VERSION_KEY, is_on
-from hoststep._step.state import conformed
-from hoststep._step.storage import ORDINAL_KEY, StateDict, Storage, storage_for
+from hoststep._state import stored
+from hoststep._state.checkpoint import partial_loads
+from hoststep._state.checkpoint.mapped_files import copy_out_of_files
+from hoststep._state.conform import conformed
+from hoststep._state.storage import Storage, storage_for
+from hoststep._state.tensors import ORDINAL_KEY, StateDict
 
 Groups = Sequence[dict[str, Any]]
 
@@ -170,7 +172,7 @@ def _load_state(
     def keeps(key: str, tensor: Tensor) -> bool:
         # Offload is for state that fills the host, where a second copy would not fit.
         shareable = options["offload"] or tensor is live.get(key)
-        shard = sharding.local(tensor)
+        shard = shards.local(tensor)
         dense = shard.permute(memory_order(shard)).is_contiguous()
         return shareable and dense and not tensor.requires_grad and not tensor.is_inference()
 

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from hoststep._kernels import Rule
+from hoststep._options import SHARED, plain
+from hoststep._placement import shards
 from hoststep._placement.checks import Naming
-from hoststep._step import conversion, partial_loads, sharding, stored
-from hoststep._step.loading import STORAGE_OPTIONS, Groups, parameters
-from hoststep._step.options import SHARED, plain
-from hoststep._step.storage import BLOCK_LAYOUT_KEY, ORDINAL_KEY, RESIDUAL_KEY
+from hoststep._state import conversion, stored
+from hoststep._state.checkpoint import partial_loads
+from hoststep._state.checkpoint.loading import STORAGE_OPTIONS, Groups, parameters
+from hoststep._state.tensors import BLOCK_LAYOUT_KEY, ORDINAL_KEY, RESIDUAL_KEY
 
 _State = Mapping[str, Any]
 
@@ -52,7 +54,7 @@ def make_checkpoint(
         if "step" in state and param in ordinals and ORDINAL_KEY not in state:
             state = {**state, ORDINAL_KEY: ordinals[param]}
         residual: Any = state.get(RESIDUAL_KEY)
-        if sharding.is_sharded(residual) and residual.dtype is torch.int16:
+        if shards.is_sharded(residual) and residual.dtype is torch.int16:
             stored.check_readable(residual, f"state {RESIDUAL_KEY!r}")
             state = {**state, RESIDUAL_KEY: residual.int()}  # No backend can gather int16.
         return state

@@ -13,12 +13,13 @@ from torch import Tensor
 from hoststep._formats import Format, Nearest
 from hoststep._ir import Buffer
 from hoststep._kernels import AVERAGE, State
+from hoststep._placement import shards
 from hoststep._placement.layout import memory_order
-from hoststep._step import conversion, sharding, stored
-from hoststep._step.storage import (
+from hoststep._state import conversion, stored
+from hoststep._state.storage import Storage
+from hoststep._state.tensors import (
     BLOCK_LAYOUT_KEY,
     StateDict,
-    Storage,
     allocate,
     block_layout,
     state_device,
@@ -42,8 +43,8 @@ def conformed(
 
 
 def _is_ordered_like(tensor: Tensor, param: Tensor) -> bool:
-    order = memory_order(sharding.local(param))
-    return memory_order(sharding.local(tensor))[: len(order)] == order
+    order = memory_order(shards.local(param))
+    return memory_order(shards.local(tensor))[: len(order)] == order
 
 
 def _cell(number: float) -> Tensor:
@@ -135,7 +136,7 @@ class _Conformer:
             and name in self.storage.trace.states
             and self.state.get("step") is not None
             and stored.read_step(self.state) == 0
-            and not any(sharding.local(tensor).any() for tensor in found.values())
+            and not any(shards.local(tensor).any() for tensor in found.values())
         )
 
     def _line(self, name: str) -> Tensor:

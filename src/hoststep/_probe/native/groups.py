@@ -1,7 +1,7 @@
 """The native probe's check of the param groups: their parameters, and their options."""
 
 from hoststep._backends.llvm_text import Function
-from hoststep._step.probe.native.objects import (
+from hoststep._probe.native.objects import (
     Offsets,
     c_call,
     function,
@@ -11,7 +11,7 @@ from hoststep._step.probe.native.objects import (
     require,
     same,
 )
-from hoststep._step.probe.records import (
+from hoststep._probe.records import (
     GroupField,
     OptionField,
     SlotField,

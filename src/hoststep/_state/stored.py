@@ -13,10 +13,11 @@ from hoststep._backends.memory import check_backed, is_wrapper
 from hoststep._formats import Format, Nearest, ScaledBytes, moment_format, weight_format
 from hoststep._ir import Buffer
 from hoststep._kernels import AVERAGE, Rule, State
+from hoststep._options import number
+from hoststep._placement import shards
 from hoststep._placement.checks import check_addressable
-from hoststep._step import conversion, sharding
-from hoststep._step.options import number
-from hoststep._step.storage import (
+from hoststep._state import conversion
+from hoststep._state.tensors import (
     BLOCK_LAYOUT_KEY,
     ORDINAL_KEY,
     RESIDUAL_KEY,
@@ -79,7 +80,7 @@ def holds(state: Mapping[str, Any], name: str) -> bool:
 
 def check_readable(tensor: Tensor, role: str) -> None:
     """torch's own operations do not look whether a tensor's memory is there."""
-    shard = sharding.local(tensor)
+    shard = shards.local(tensor)
     if not is_wrapper(shard) and not shard._is_zerotensor():
         check_backed(shard, role)
 
@@ -133,8 +134,8 @@ def read_block_order(param: Tensor, state: Mapping[str, Any]) -> list[int]:
             f"its int8 state has the scales of shape {tuple(shape)}, and codes mean nothing under "
             "other scales; grow or prune the moments of state_dict(portable=True) instead"
         )
-    order, shards = layout.tolist()
-    if shards != sharding.division(param):
+    order, division = layout.tolist()
+    if division != shards.division(param):
         raise ValueError(
             "its int8 state was saved with another sharding; load it as it was sharded, give its "
             "state_dict() to an optimizer with fp32 state, and save that"
@@ -167,8 +168,8 @@ def find_tensor(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Tens
     key, tensor = buffer.name, find_shaped(state, buffer.name, shape)
     if tensor.dtype is not dtype:
         raise TypeError(f"state {key!r} has dtype {tensor.dtype}, but must have {dtype}")
-    if sharding.is_sharded(tensor) != sharding.is_sharded(param) or not (
-        buffer.per_block or sharding.same_sharding(tensor, param)
+    if shards.is_sharded(tensor) != shards.is_sharded(param) or not (
+        buffer.per_block or shards.same_sharding(tensor, param)
     ):
         raise ValueError(f"state {key!r} must be sharded as the weight is")
     return tensor
@@ -230,6 +231,6 @@ def master_weight(
     for buffer in format.buffers("weight")[1:]:
         fits = getattr(state.get(buffer.name), "shape", None) == param.shape
         if fits and (residual := find_residual(param, state, buffer)) is not None:
-            check_addressable(sharding.local(weight), "the weight")
+            check_addressable(shards.local(weight), "the weight")
             return conversion.decode(param, format, [weight, residual], device)
     return weight.to(device, torch.promote_types(param.dtype, torch.float32), copy=True)

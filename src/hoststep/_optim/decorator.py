@@ -7,9 +7,9 @@ from typing import Any
 
 from hoststep._kernels import Rule, RuleError, State
 from hoststep._kernels.tracing.surroundings import undecorated
-from hoststep._step.optimizer import HostOptimizer
-from hoststep._step.options import SHARED, TORCH_SWITCHES, VERSION_KEY, Options, Reader, reader_for
-from hoststep._step.storage import BLOCK_LAYOUT_KEY, ORDINAL_KEY
+from hoststep._optim.optimizer import HostOptimizer
+from hoststep._options import SHARED, TORCH_SWITCHES, VERSION_KEY, Options, Reader, reader_for
+from hoststep._state.tensors import BLOCK_LAYOUT_KEY, ORDINAL_KEY
 
 Decorator = Callable[[Callable[..., Any]], type[HostOptimizer]]
 

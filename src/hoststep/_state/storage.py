@@ -1,7 +1,6 @@
 """Which tensors make up one weight's state, and how kernels see them."""
 
-import math
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -9,33 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hoststep._formats import FLOAT_DTYPES, Format, Nearest, moment_format, weight_format
+from hoststep._formats import Format, Nearest, moment_format, weight_format
 from hoststep._ir import F32, F64, Buffer
 from hoststep._kernels import AVERAGE, Rule, Trace
 from hoststep._kernels.tracing.paths import formula_of
-from hoststep._placement.layout import dense_strides, memory_order
-from hoststep._step import sharding
-
-ORDINAL_KEY = "noise_ordinal"
-BLOCK_LAYOUT_KEY = "block_layout"
-RESIDUAL_KEY = "weight_residual"
-WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
-
-StateDict = dict[str, Any]
-States = MutableMapping[Tensor, StateDict]
-
-
-def raw(tensor: Tensor) -> Tensor:
-    """The local, real view that a kernel takes."""
-    tensor = sharding.local(tensor)
-    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor
-
-
-def raw_buffer(tensor: Tensor, buffer: Buffer, elements: int) -> Tensor:
-    """Scales of a DTensor have the largest shard's length on every rank."""
-    if buffer.per_block and sharding.is_sharded(tensor):
-        return raw(tensor)[: buffer.length(elements)]
-    return raw(tensor)
+from hoststep._state.tensors import BLOCK_LAYOUT_KEY, WEIGHT_DTYPES, StateDict, raw, raw_buffer
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,41 +129,3 @@ def storage_for(param: Tensor, rule: Rule, options: Mapping[str, Any]) -> Storag
     weight = weight_format(param.dtype.to_real(), options["rounding"])
     averaged = options["ema_decay"] is not None
     return _storage(rule, trace, switches, weight, precise, options["state_dtype"], averaged)
-
-
-def state_device(param: Tensor, options: Mapping[str, Any]) -> torch.device:
-    return torch.device("cpu") if options["offload"] else param.device
-
-
-def expected_form(param: Tensor, buffer: Buffer) -> tuple[torch.dtype, tuple[int, ...]]:
-    """The dtype and the whole shape of the state tensor that holds `buffer`."""
-    if buffer.per_block:
-        shards = math.prod(sharding.shard_counts(param))
-        elements = sharding.largest_shard(param) * (2 if param.is_complex() else 1)
-        return buffer.dtype, (shards * buffer.length(elements),)
-    if not param.is_complex():
-        return buffer.dtype, tuple(param.shape)
-    if buffer.dtype in (torch.float32, torch.float64):
-        return buffer.dtype.to_complex(), tuple(param.shape)
-    return buffer.dtype, (*param.shape, 2)  # torch has no complex type this narrow.
-
-
-def allocate(param: Tensor, buffer: Buffer, device: torch.device) -> Tensor:
-    """Uninitialised, and laid out and sharded as `param` is."""
-    dtype, shape = expected_form(param, buffer)
-    sharded = sharding.is_sharded(param)
-    # Whatever mode the first step runs in, later ones must be able to write this.
-    with torch.inference_mode(False):
-        if buffer.per_block:
-            length = shape[0] // math.prod(sharding.shard_counts(param))
-            scales = torch.zeros(length, dtype=dtype, device=device)
-            return sharding.one_per_shard(param, scales) if sharded else scales
-        if sharded:
-            return torch.empty_like(param, dtype=dtype)
-        order = memory_order(param) + tuple(range(param.dim(), len(shape)))
-        return torch.empty_strided(shape, dense_strides(shape, order), dtype=dtype, device=device)
-
-
-def block_layout(param: Tensor) -> list[list[int]]:
-    """What decides which elements share a scale: each dimension's place in memory, and shards."""
-    return [list(memory_order(sharding.local(param))), sharding.division(param)]

@@ -1,9 +1,9 @@
 """The native probe's entry points. They run with the GIL."""
 
 from hoststep._backends.llvm_text import Function, module
-from hoststep._step.probe.native.groups import check_groups
-from hoststep._step.probe.native.hints import prefetch_slots
-from hoststep._step.probe.native.objects import (
+from hoststep._probe.native.groups import check_groups
+from hoststep._probe.native.hints import prefetch_slots
+from hoststep._probe.native.objects import (
     ABSENT,
     DIFFERS,
     FAILED,
@@ -13,9 +13,9 @@ from hoststep._step.probe.native.objects import (
     item_of,
     known,
 )
-from hoststep._step.probe.native.spans import check_overlap, overlap_verdict
-from hoststep._step.probe.native.tensors import check_slot, check_tensor
-from hoststep._step.probe.records import (
+from hoststep._probe.native.spans import check_overlap, overlap_verdict
+from hoststep._probe.native.tensors import check_slot, check_tensor
+from hoststep._probe.records import (
     SlotField,
     TableField,
     Verdict,

@@ -4,8 +4,8 @@ It trusts nothing from the step before: each object is found afresh, and compare
 """
 
 from hoststep._backends.llvm_text import Function
-from hoststep._step.probe.native.hints import leave_hints, leave_state_hints
-from hoststep._step.probe.native.objects import (
+from hoststep._probe.native.hints import leave_hints, leave_state_hints
+from hoststep._probe.native.objects import (
     ABSENT,
     DIFFERS,
     FAILED,
@@ -19,7 +19,7 @@ from hoststep._step.probe.native.objects import (
     require,
     same,
 )
-from hoststep._step.probe.records import (
+from hoststep._probe.records import (
     Role,
     SlotField,
     WatchField,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hoststep._backends.memory import extent
 from hoststep._backends.words import start_of
-from hoststep._step.probe import native
+from hoststep._probe import native
 
 
 class Form(NamedTuple):

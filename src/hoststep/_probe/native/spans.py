@@ -1,10 +1,10 @@
 """The native probe's check that no written tensor shares memory with another."""
 
 from hoststep._backends.llvm_text import Function
-from hoststep._step.probe.native.objects import (
+from hoststep._probe.native.objects import (
     function,
 )
-from hoststep._step.probe.records import (
+from hoststep._probe.records import (
     TableField,
     Verdict,
 )

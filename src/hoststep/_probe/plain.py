@@ -8,12 +8,12 @@ from torch import Tensor
 from hoststep._backends.memory import is_backed
 from hoststep._placement import overlap
 from hoststep._placement.checks import is_addressable
-from hoststep._step.probe.records import Role, Verdict
-from hoststep._step.probe.watches import Form, Watch
+from hoststep._probe.records import Role, Verdict
+from hoststep._probe.watches import Form, Watch
 
 if TYPE_CHECKING:
-    from hoststep._step.slot import Slot
-    from hoststep._step.table import Table
+    from hoststep._probe.slot import Slot
+    from hoststep._probe.table import Table
 
 
 def _fits(tensor: Any, watch: Watch, extent: int) -> bool:

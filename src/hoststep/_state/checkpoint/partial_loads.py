@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from hoststep._kernels import AVERAGE
-from hoststep._step import sharding, stored
-from hoststep._step.storage import BLOCK_LAYOUT_KEY, Storage
+from hoststep._placement import shards
+from hoststep._state import stored
+from hoststep._state.storage import Storage
+from hoststep._state.tensors import BLOCK_LAYOUT_KEY
 
 _ONE_SIDE_IS_INT8 = (
     "its moments were not loaded, as only one of the checkpoint and the optimizer has int8 "
@@ -22,7 +24,7 @@ _ONE_SIDE_IS_INT8 = (
 
 def _version(value: Any) -> int:
     counts = isinstance(value, Tensor) and not value.is_inference()
-    return sharding.local(value)._version if counts else 0
+    return shards.local(value)._version if counts else 0
 
 
 def prepare(live: Mapping[str, Any]) -> None:

@@ -249,6 +249,13 @@ def in_group(index: int) -> str:
     return f" in param group {index}"
 
 
+def parameter_name(group: Mapping[str, Any], group_index: int, position: int) -> str:
+    names = group.get("param_names", ())
+    if len(names) == len(group["params"]):
+        return f"parameter {names[position]!r}"
+    return f"parameter {position} of group {group_index}"
+
+
 def check_agreement(first: Mapping[str, Any], other: Mapping[str, Any], where: str) -> None:
     for name in WHOLE:
         if other[name] != first[name]:

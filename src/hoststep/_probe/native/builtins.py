@@ -9,7 +9,7 @@ from hoststep._backends import Work
 from hoststep._backends.cpu import builtin
 from hoststep._backends.cpu.targets import choose_target
 from hoststep._backends.llvm_text import Function
-from hoststep._step.probe.native.objects import (
+from hoststep._probe.native.objects import (
     FITS,
     Offsets,
     c_call,
@@ -20,9 +20,9 @@ from hoststep._step.probe.native.objects import (
     require,
     same,
 )
-from hoststep._step.probe.native.spans import overlap_verdict
-from hoststep._step.probe.native.tensors import Shim
-from hoststep._step.probe.records import CallField, Role, SlotField, TableField, Verdict, WatchField
+from hoststep._probe.native.spans import overlap_verdict
+from hoststep._probe.native.tensors import Shim
+from hoststep._probe.records import CallField, Role, SlotField, TableField, Verdict, WatchField
 
 Entries = Mapping[str, str]
 """Pointers to the functions of `source`."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from hoststep._backends.cpu import jit
 from hoststep._backends.cpu.targets import choose_target
 from hoststep._backends.llvm_text import pointer
-from hoststep._step.probe.native import builtins, objects, source
+from hoststep._probe.native import builtins, objects, source
 
 _LIBRARIES = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _MOST_HANDLE_WORDS = 32

@@ -1,10 +1,9 @@
-"""The torch.optim.Optimizer that all of hoststep's optimizers are."""
+"""An optimizer's groups, its step, and rollback."""
 
-import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, overload
 
@@ -13,29 +12,28 @@ from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from hoststep._kernels import AVERAGE, Rule, numbers_of
-from hoststep._placement.checks import Naming, check_writable
-from hoststep._placement.uncompiled import uncompiled
-from hoststep._step import loading, saving, sharding, stored
-from hoststep._step.group import parameter_name
-from hoststep._step.in_backward import InBackward
-from hoststep._step.interrupts import Uninterrupted
-from hoststep._step.options import (
+from hoststep._kernels import Rule, numbers_of
+from hoststep._options import (
     FORMAT_VERSION,
     VERSION_KEY,
     WHOLE,
     Options,
     check_agreement,
     in_group,
+    parameter_name,
     read_loss_scale,
     without_unused,
 )
-from hoststep._step.state import conformed
+from hoststep._placement.checks import Naming
+from hoststep._placement.uncompiled import uncompiled
+from hoststep._state import stored
+from hoststep._state.conform import conformed
+from hoststep._state.storage import storage_for
+from hoststep._state.tensors import WEIGHT_DTYPES, StateDict, state_device
 from hoststep._step.stepper import Stepper
-from hoststep._step.storage import WEIGHT_DTYPES, StateDict, state_device, storage_for
 
 _ORDINALS = "_hoststep_ordinals"
-_ONE = 1.0
+UNSCALED = 1.0
 
 
 def _gets_fp16_gradient(param: Tensor) -> bool:
@@ -59,8 +57,8 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
         return closure()
 
 
-class HostOptimizer(Optimizer):
-    """`hoststep.optimizer` makes its subclasses."""
+class BaseOptimizer(Optimizer):
+    """What the other parts of `HostOptimizer` build on."""
 
     rule: ClassVar[Callable[..., Any]]
     """The function that it was made from, which also runs on real tensors."""
@@ -90,6 +88,14 @@ class HostOptimizer(Optimizer):
     @property
     def _own_options(self) -> Options:
         return replace(self._options, defaults={**self._options.defaults, **self.defaults})
+
+    def _class_of(self, group: Mapping[str, Any]) -> type["BaseOptimizer"]:
+        """The class whose rule a param group follows."""
+        return type(self)
+
+    def _options_of(self, group: Mapping[str, Any]) -> Options:
+        """The options that a param group has, with their defaults."""
+        return self._own_options
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {_ORDINALS: self._stepper.ordinals.known}
@@ -163,7 +169,7 @@ class HostOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any], *, loss_scale: float | Tensor = 1.0) -> Any: ...
 
     def step(
-        self, closure: Callable[[], Any] | None = None, *, loss_scale: float | Tensor = _ONE
+        self, closure: Callable[[], Any] | None = None, *, loss_scale: float | Tensor = UNSCALED
     ) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` returned.
 
@@ -175,7 +181,7 @@ class HostOptimizer(Optimizer):
 
     @uncompiled
     def _take_step(self, loss_scale: float | Tensor) -> None:
-        scale = _ONE if loss_scale is _ONE else read_loss_scale(loss_scale)
+        scale = UNSCALED if loss_scale is UNSCALED else read_loss_scale(loss_scale)
         # GradScaler sets these two for the length of the call.
         overflowed = bool(getattr(self, "found_inf", False))
         scaler_scale = getattr(self, "grad_scale", None)
@@ -184,67 +190,6 @@ class HostOptimizer(Optimizer):
         with self._lock:
             self._refuse_under_average("step()")
             self._stepper.step(self.param_groups, self.state, scale, overflowed)
-
-    @contextlib.contextmanager
-    def step_in_backward(self, *, loss_scale: float | Tensor = _ONE) -> Iterator[None]:
-        """Updates each weight as the block's backward finishes its gradient, and frees that.
-
-        The result has the bits of `backward()`, `step()` and `zero_grad()`. If the block raises,
-        the gradients are dropped too, and the error says whether any weight was updated.
-        """
-        scale = read_loss_scale(loss_scale)
-        step = self._begin_in_backward(scale)
-        try:
-            self._stepper.route_gradients(self.param_groups)
-            if step:
-                step.begin()  # Its hooks come after those that release gradients.
-            yield
-            if step:
-                step.finish()
-            else:
-                self._in_backward = False
-                self.step(loss_scale=scale)
-        except BaseException as error:
-            if step:
-                step.abandon(error)
-            raise
-        finally:
-            self._in_backward = self._stepper.within_block = False
-            for group in self.param_groups:
-                for param in group["params"]:
-                    param.grad = None
-            self._stepper.route_gradients(self.param_groups)
-        if step:
-            self._opt_called = True  # A scheduler looks for this.
-            hooks = torch_optimizer._global_optimizer_post_hooks, self._optimizer_step_post_hooks
-            for hook in (*hooks[1].values(), *hooks[0].values()):
-                hook(self, (self,), {})
-
-    @uncompiled
-    def _begin_in_backward(self, loss_scale: float) -> InBackward | None:
-        """None if the gradients wait on the host for a norm, and an ordinary step follows."""
-        with self._lock:
-            self._refuse_under_average("step_in_backward()")
-            stepper = self._stepper
-            stepper.read_groups(self.param_groups, self.state)
-            if stepper.measures and not stepper.offload:
-                name = (
-                    "skip_nonfinite" if stepper.whole["max_grad_norm"] is None else "max_grad_norm"
-                )
-                raise ValueError(
-                    f"{name} needs the norm of every gradient before the first update, and "
-                    "step_in_backward() would have freed them. Pass offload=True, so that they "
-                    "wait on the host, or call backward() and then step()"
-                )
-            hooked = self._optimizer_step_pre_hooks or torch_optimizer._global_optimizer_pre_hooks
-            if hooked and not stepper.measures:
-                raise RuntimeError(
-                    "a step pre-hook expects every gradient, and under step_in_backward() they "
-                    "never exist together; remove it, or call backward() and then step()"
-                )
-            step = None if stepper.measures else InBackward(stepper, self.state, loss_scale)
-            self._in_backward = stepper.within_block = True
-            return step
 
     def _refuse_in_backward(self, action: str) -> None:
         if self._in_backward:
@@ -298,53 +243,7 @@ class HostOptimizer(Optimizer):
 
     def master_weights(self) -> list[Tensor]:
         """Copies of the weights at full precision, in parameter order."""
-        return self._each(_master_weight)
-
-    def ema_weights(self) -> list[Tensor]:
-        """Copies of the averages that `ema_decay` keeps, in parameter order.
-
-        A parameter that has none, as before its first step, gives its master weight.
-        """
-        self._require_average()
-        return self._each(
-            lambda *found: _master_weight(*found) if (a := _average(*found)) is None else a.clone()
-        )
-
-    def _require_average(self) -> None:
-        decays = (group.get("ema_decay") for group in self.param_groups)
-        states = (state for state in self.state.values() if isinstance(state, dict))
-        if all(decay is None for decay in decays) and not any(AVERAGE in state for state in states):
-            raise RuntimeError("there is no average of the weights; pass ema_decay to keep one")
-
-    @contextlib.contextmanager
-    def ema_applied(self) -> Iterator[None]:
-        """Inside the block the model holds the averages. After it, the model has its own bits."""
-
-        def prepare(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> Any:
-            if (average := _average(param, state, options)) is None:
-                return None
-            check_writable(sharding.local(param))
-            return param.detach(), average, param.detach().to(average.device, copy=True)
-
-        def restore() -> None:
-            with Uninterrupted():
-                for weight, _, own in swaps if self._holds_average else ():
-                    check_writable(sharding.local(weight))
-                    weight.copy_(own)
-                self._holds_average = False
-
-        with self._lock, contextlib.ExitStack() as leaving:
-            self._require_average()
-            self._refuse_under_average("ema_applied()")
-            swaps = list(filter(None, self._each(prepare)))
-            leaving.callback(restore)  # In case a signal stops the other before it holds them back.
-            try:
-                self._holds_average = True
-                for weight, average, _ in swaps:
-                    weight.copy_(average.to(weight.dtype))
-                yield
-            finally:
-                restore()
+        return self._each(master_weight)
 
     def share_memory(self) -> None:
         """Creates the state now, in shared memory, for training from several processes."""
@@ -357,52 +256,6 @@ class HostOptimizer(Optimizer):
 
         self._each(share)
 
-    def state_dict(self, *, portable: bool = False) -> dict[str, Any]:
-        """With `portable`, moments are decoded and residuals left out, as torch.optim has it."""
-        self._refuse_in_backward("state_dict()")
 
-        def convert(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            if portable:
-                return saving.make_portable(self.param_groups, saved, self._rule)
-            ordinals = self._stepper.ordinals.known
-            return saving.make_checkpoint(self.param_groups, saved, self._rule, ordinals)
-
-        with (
-            self._lock,
-            self.register_state_dict_post_hook(convert, prepend=True),
-        ):  # Before the user's.
-            return super().state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a checkpoint of ours or of torch.optim's, converted to this optimizer's formats.
-
-        One that does not fit is refused whole.
-        """
-        self._refuse_in_backward("load_state_dict()")
-        ordinals: dict[Tensor, int] = {}
-
-        def convert(saved: dict[str, Any]) -> tuple[dict[Any, Any], list[dict[str, Any]]]:
-            groups = [
-                {**group, **self._fixed} for group in loading.merge_groups(self.param_groups, saved)
-            ]
-            options = self._own_options.running().read_all(groups)
-            states, found = loading.load_states(
-                self._rule, self.param_groups, saved, options, self.state
-            )
-            loading.warn_of_lost_guards(self.param_groups, groups)
-            ordinals.update(found)
-            return states, groups
-
-        with self._lock:
-            loading.load_whole(
-                self, state_dict, convert, lambda: self._stepper.ordinals.known.update(ordinals)
-            )
-
-
-def _master_weight(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> Tensor:
+def master_weight(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> Tensor:
     return stored.master_weight(param, state, options["rounding"], state_device(param, options))
-
-
-def _average(param: Tensor, state: StateDict, _: Mapping[str, Any]) -> Tensor | None:
-    fits = getattr(state.get(AVERAGE), "shape", None) == param.shape
-    return stored.find_shaped(state, AVERAGE, tuple(param.shape)).detach() if fits else None

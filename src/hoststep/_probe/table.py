@@ -10,10 +10,10 @@ from torch.autograd.graph import increment_version
 from hoststep._backends import launch_listed
 from hoststep._backends.words import start_of, words
 from hoststep._placement import overlap
-from hoststep._step.probe import native, plain
-from hoststep._step.probe.records import Role, TableField
-from hoststep._step.probe.watches import Watches
-from hoststep._step.slot import Slot
+from hoststep._probe import native, plain
+from hoststep._probe.records import Role, TableField
+from hoststep._probe.slot import Slot
+from hoststep._probe.watches import Watches
 
 Given = list[tuple[Tensor, ...] | None]
 """For each slot: its tensors, in the order of its watches, or None."""

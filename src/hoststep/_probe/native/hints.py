@@ -2,10 +2,10 @@
 
 from hoststep._backends.cpu.targets import CACHE_LINE
 from hoststep._backends.llvm_text import Function
-from hoststep._step.probe.native.objects import (
+from hoststep._probe.native.objects import (
     Offsets,
 )
-from hoststep._step.probe.records import (
+from hoststep._probe.records import (
     HINTED_WATCHES,
     HINTS_EACH,
     SLOT_WORDS,

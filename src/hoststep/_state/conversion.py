@@ -7,9 +7,9 @@ from torch import Tensor
 
 from hoststep._formats import Format, Nearest
 from hoststep._kernels import conversion_kernel, noise_scalars
+from hoststep._placement.binding import bind, run_once
 from hoststep._placement.layout import dense_strides
-from hoststep._step.binding import bind, run_once
-from hoststep._step.storage import allocate, raw, raw_buffer
+from hoststep._state.tensors import allocate, raw, raw_buffer
 
 
 def _convert(

@@ -1,9 +1,10 @@
-"""The trip that some weights make to the host and back, for one update.
+"""The transfer that some weights make to the host and back, for one update.
 
 Buckets come down, are updated and go back up, each overlapping the others.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -13,7 +14,15 @@ from hoststep._placement.offload.host_gradient import HostGradient, square_sums_
 from hoststep._placement.offload.mirrors import Mirrors, Train
 
 
-class Trip:
+class Piece(NamedTuple):
+    """Elements `start` to `stop` of a weight, in its memory order."""
+
+    weight: Tensor
+    start: int
+    stop: int
+
+
+class Transfer:
     """Making one queues its downloads, behind all that the current stream has been given."""
 
     def __init__(
@@ -40,35 +49,45 @@ class Trip:
         tensor = self._number(weight)
         return self.mirrors.weights[tensor], self.mirrors.grads[tensor]
 
-    def stages(self, weight: Tensor, divisible: bool) -> tuple[tuple[int, int], ...]:
-        """Pairs of a first element, and the stage that updates from there. A stage is a bucket."""
-        members = self.mirrors.train_of[self._number(weight)].buckets
-        if not divisible:
-            return ((0, members[-1].number),)
-        reals = 2 if weight.is_complex() else 1
-        return tuple((bucket.segments[0].start * reals, bucket.number) for bucket in members)
-
     def await_gradients(self, weights: Sequence[Tensor]) -> list[float] | None:
         """Until all are on the host. Released ones come with their sums of squares."""
         if self.released is not None:
             return square_sums_of([self.released[self._number(weight)] for weight in weights])
+        self.wait_for_all()
+        return None
+
+    def wait_for_all(self) -> None:
+        """Until every weight and gradient is on the host."""
         for train in self._fetch.trains:
             for bucket in train.buckets:
                 self._fetch.wait_for(bucket)
-        return None
 
     @sparing_a_core()
-    def update(self, run_stage: Callable[[int], None], divisible: bool) -> None:
-        """Returns while the last uploads are under way. Any thread may call."""
+    def update(self, run: Callable[[list[Piece]], None], whole: Container[int]) -> None:
+        """Calls `run` with each bucket's pieces as they arrive, and then sends them back.
+
+        A weight whose id is in `whole` comes in one piece. If `run` raises, what it has written
+        is still sent back. This returns while the last uploads are under way, on any thread.
+        """
         for train in self._fetch.trains:
+            divisible = id(self.mirrors.params[train.tensors[0]]) not in whole
             for together in [[b] for b in train.buckets] if divisible else [train.buckets]:
                 for bucket in together:
                     self._fetch.wait_for(bucket)
                     bucket.weights.filled = False
-                    run_stage(bucket.number)
-                for bucket in together:
-                    parts = self.mirrors.parts(bucket, self._weights.get)
-                    bucket.weights.by_courier(bucket.weights.upload, parts)
+                ends = zip(together[0].segments, together[-1].segments, strict=True)
+                try:
+                    run(
+                        [
+                            Piece(self._weights[first.tensor], first.start, last.stop)
+                            for first, last in ends
+                            if first.tensor in self._weights
+                        ]
+                    )
+                finally:
+                    for bucket in together:
+                        parts = self.mirrors.parts(bucket, self._weights.get)
+                        bucket.weights.by_courier(bucket.weights.upload, parts)
 
     def select_device(self) -> None:
         """For a thread of our own."""

@@ -1,0 +1,1 @@
+"""The Optimizer class that users meet, and the decorator that makes its subclasses."""

@@ -1,0 +1,9 @@
+"""The torch.optim.Optimizer that all of hoststep's optimizers are."""
+
+from hoststep._optim.average import Averaging
+from hoststep._optim.checkpoints import Checkpointing
+from hoststep._optim.in_backward import SteppingInBackward
+
+
+class HostOptimizer(Averaging, Checkpointing, SteppingInBackward):
+    """`hoststep.optimizer` makes its subclasses."""

@@ -1,0 +1,65 @@
+"""A slot: all that is known about one weight's update, kept for as long as it stays true."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from hoststep._backends import Row
+from hoststep._backends.words import start_of, words
+from hoststep._probe.records import SLOT_WORDS, SlotField, Verdict
+from hoststep._probe.watches import Watch, Watches, shared_watches
+
+
+class Slot:
+    """It keeps no tensor alive but its weight. The probe points its rows at the tensors."""
+
+    row: Row
+    norm_row: Row | None = None
+    watches: Watches | None = None
+    state_length = 0
+    special = False
+
+    def __init__(self, name: str, weight: Any = None) -> None:
+        self.name, self.weight = name, weight
+        self._record = words(SLOT_WORDS)
+        self._record[SlotField.WEIGHT] = id(weight)
+        self.address = start_of(self._record)
+
+    def forget(self) -> None:
+        """Has it built again before its next update."""
+        self._record[SlotField.WATCHES] = 0
+        self.watches = None
+
+    def fill(
+        self,
+        watches: Sequence[Watch],
+        row: Row,
+        norm_row: Row | None = None,
+        state_length: int = 0,
+        special: bool = False,
+    ) -> None:
+        """With a `state_length`, the probe finds the tensors. Otherwise it is given them."""
+        self.forget()
+        self.row, self.norm_row, self.state_length = row, norm_row, state_length
+        self.special = special or row.sycl_device is not None
+        self.watches = shared_watches(tuple(watches))
+        memoryview(self._record)[: SlotField.HINTS] = array(
+            "Q",
+            (  # In the order of SlotField.
+                id(self.weight),
+                self.watches.address,
+                len(watches),
+                state_length,
+                row.address,
+                start_of(row.addresses),
+                start_of(norm_row.addresses) if norm_row else 0,
+                Verdict.SPECIAL if self.special else 0,
+            ),
+        )
+
+    def spans(self) -> list[tuple[int, int, int]]:
+        """Each tensor's first byte, end and role, as the last probe found them."""
+        assert self.watches
+        pairs = zip(self.watches.each, self.watches.extents, strict=True)
+        addresses = self.row.addresses
+        return [(addresses[w.place], addresses[w.place] + size, w.role) for w, size in pairs]

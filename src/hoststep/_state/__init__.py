@@ -1,0 +1,1 @@
+"""What state a rule has, and how to read and conform it."""

@@ -1,0 +1,1 @@
+"""Saving and loading. docs/checkpoint-format.md describes what is stored."""
