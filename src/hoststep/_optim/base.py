@@ -97,6 +97,10 @@ class BaseOptimizer(Optimizer):
         """The options that a param group has, with their defaults."""
         return self._own_options
 
+    def _placed(self, param: Tensor, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A group's options, with "offload" as it is for this one of its weights."""
+        return options
+
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {_ORDINALS: self._stepper.ordinals.known}
 
