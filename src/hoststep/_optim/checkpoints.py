@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from hoststep._optim.base import BaseOptimizer
+from hoststep._options import check_agreement, in_group
 from hoststep._state.checkpoint import loading, saving
 
 
@@ -15,10 +16,11 @@ class Checkpointing(BaseOptimizer):
         self._refuse_in_backward("state_dict()")
 
         def convert(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            rules = [self._class_of(group)._rule for group in self.param_groups]
             if portable:
-                return saving.make_portable(self.param_groups, saved, self._rule)
+                return saving.make_portable(self.param_groups, saved, rules)
             ordinals = self._stepper.ordinals.known
-            return saving.make_checkpoint(self.param_groups, saved, self._rule, ordinals)
+            return saving.make_checkpoint(self.param_groups, saved, rules, ordinals)
 
         with (
             self._lock,
@@ -35,12 +37,20 @@ class Checkpointing(BaseOptimizer):
         ordinals: dict[Tensor, int] = {}
 
         def convert(saved: dict[str, Any]) -> tuple[dict[Any, Any], list[dict[str, Any]]]:
-            groups = [
-                {**group, **self._fixed} for group in loading.merge_groups(self.param_groups, saved)
+            merged = loading.merge_groups(self.param_groups, saved)
+            groups = [{**group, **self._class_of(group)._fixed} for group in merged]
+            options = [
+                self._options_of(group).running().read(group, in_group(index))
+                for index, group in enumerate(groups)
             ]
-            options = self._own_options.running().read_all(groups)
+            for index, of_group in enumerate(options):
+                check_agreement(options[0], of_group, in_group(index))
             states, found = loading.load_states(
-                self._rule, self.param_groups, saved, options, self.state
+                [self._class_of(group)._rule for group in groups],
+                self.param_groups,
+                saved,
+                lambda group, param: self._placed(param, options[group]),
+                self.state,
             )
             loading.warn_of_lost_guards(self.param_groups, groups)
             ordinals.update(found)

@@ -4,7 +4,8 @@ import math
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Container, MutableSequence, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -85,10 +86,28 @@ def division(tensor: Any) -> list[int]:
     return [count | zlib.crc32(repr(rounds).encode()) << 24 for count in counts]
 
 
-def largest_shard(tensor: Tensor) -> int:
+def parts(size: int, placement: Any, ranks: int) -> list[Tensor]:
+    """For one Shard or _StridedShard: the indices along its dimension that each rank holds."""
+    indices = torch.arange(size, device="cpu").view(*[1] * placement.dim, size)
+    split, _ = placement._split_tensor(indices, ranks, with_padding=False, contiguous=False)
+    return [part.flatten() for part in split]
+
+
+@lru_cache(maxsize=1024)
+def _longest_part(size: int, rounds: tuple[tuple[Any, int], ...]) -> int:
+    for placement, ranks in rounds:
+        strided = hasattr(placement, "split_factor")
+        size = max(map(len, parts(size, placement, ranks))) if strided else -(-size // ranks)
+    return size
+
+
+def largest_shard(tensor: Any) -> int:
     """The most elements that any rank holds."""
+    split = split_of(tensor)
+    rounds = [(tensor.placements[d], split.mesh.size(d)) for d in split.mesh_dims] if split else []
     return math.prod(
-        -(-size // n) for size, n in zip(tensor.shape, shard_counts(tensor), strict=True)
+        _longest_part(size, tuple(round for round in rounds if round[0].dim == dim))
+        for dim, size in enumerate(tensor.shape)
     )
 
 
@@ -112,12 +131,44 @@ def first_index(tensor: Any) -> int:
     return first_row * math.prod(tensor.shape[1:]) if by_rows else shard * largest_shard(tensor)
 
 
+def wrap(shard: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Tensor:
+    """A contiguous DTensor of `shape`. `from_local` would move `shard` to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    strides = torch.empty(tuple(shape), device="meta").stride()
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, shard.dtype))
+    wrapped: Tensor = DTensor(shard, spec, requires_grad=False)
+    return wrapped
+
+
 def one_per_shard(like: Any, values: Tensor) -> Tensor:
     """A DTensor on `like`'s mesh that lays each shard's 1-D `values`, of one length, end to end."""
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+    from torch.distributed.tensor import Replicate, Shard
 
     placements = [Replicate() if p.is_replicate() else Shard(0) for p in like.placements]
-    return DTensor.from_local(values, like.device_mesh, placements, run_check=False).to(like.device)
+    length = len(values) * math.prod(shard_counts(like))
+    return wrap(values, like.device_mesh, placements, (length,))
+
+
+def placements_along(like: Any, dims: Container[int]) -> tuple[Any, ...]:
+    """Those of `like` once it is reduced to `dims`: what divided another dimension replicates."""
+    from torch.distributed.tensor import Replicate
+
+    return tuple(p if getattr(p, "dim", None) in dims else Replicate() for p in like.placements)
+
+
+def own_part(whole: Tensor, like: Any) -> Tensor:
+    """What this rank would hold of a plain tensor, if that were sharded as `like` is."""
+    if is_sharded(like) and like.device_mesh.get_coordinate() is None:
+        return whole.new_empty(0)
+    split = split_of(like)
+    for mesh_dim in split.mesh_dims if split else ():
+        mesh, placement = like.device_mesh, like.placements[mesh_dim]
+        every = parts(whole.shape[placement.dim], placement, mesh.size(mesh_dim))
+        own = every[mesh.get_local_rank(mesh_dim)].to(whole.device)
+        whole = whole.index_select(placement.dim, own)
+    return whole
 
 
 def add_across_ranks(

@@ -21,12 +21,16 @@ from hoststep._state.tensors import (
     BLOCK_LAYOUT_KEY,
     StateDict,
     allocate,
+    allocate_line,
     block_layout,
     state_device,
 )
 
 Keeps = Callable[[str, Tensor], bool]
 """Whether a checkpoint's tensor may become the optimizer's own, under its key."""
+
+WIDE_COUNT = 2**24
+"""From this count on, adding 1 in fp32 would change nothing, so the count is float64."""
 
 
 def conformed(
@@ -47,8 +51,8 @@ def _is_ordered_like(tensor: Tensor, param: Tensor) -> bool:
     return memory_order(shards.local(tensor))[: len(order)] == order
 
 
-def _cell(number: float) -> Tensor:
-    return torch.tensor(number, dtype=torch.float32, device="cpu")
+def _cell(number: float, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.tensor(number, dtype=dtype, device="cpu")
 
 
 class _Conformer:
@@ -63,7 +67,8 @@ class _Conformer:
         keeps: Keeps | None,
     ) -> None:
         self.param, self.storage, self.options, self.keeps = param, storage, options, keeps
-        self.declared, self.device = storage.rule.states, state_device(param, options)
+        self.declared = {n: s for n, s in storage.rule.states.items() if s.per != "optimizer"}
+        self.device = state_device(param, options)
         self.live = keeps is None
         self.state = stored.in_force(param, state, storage.rule) if self.live else state
 
@@ -72,19 +77,20 @@ class _Conformer:
         present = {name for name in self.declared if stored.holds(state, name)}
         # Where the rule does not read the count, other libraries save none.
         counted = state.get("step") is not None or (bool(present) and storage.needs_count)
-        begun = (
-            bool(present & storage.trace.states.keys())
-            or (counted and storage.needs_count)
-            or (counted and not storage.trace.states)
-        )
+        used = storage.trace.states.keys() & self.declared.keys()
+        # Opaque state may be None at any step.
+        required = {name for name in used if self.declared[name].per != "opaque"}
+        begun = bool(present & used) or (counted and (storage.needs_count or not required))
         made: StateDict = {"step": self._count(counted, begun)}
         for name in self.declared:
             if name in present:
                 made |= self._found(name)
-            elif name in storage.trace.states:
+            elif name in required:
                 if begun and name not in storage.optional:
                     raise stored.missing(state, name)
                 made |= self._new(name) if self.live else {}
+            elif name in used and name in state:
+                made[name] = None
         made |= self._residual() | self._average()
         if any(stored.keys_of(name).codes in made for name in self.declared):
             made[BLOCK_LAYOUT_KEY] = self._layout()
@@ -94,13 +100,14 @@ class _Conformer:
         if self.live and not begun:
             return _cell(0)
         # Whoever saves state and no count has taken the first step.
-        return self._number("step", stored.read_step(self.state) if counted else 1)
+        count = stored.read_step(self.state) if counted else 1
+        return self._number("step", count, torch.float32 if count < WIDE_COUNT else torch.float64)
 
-    def _number(self, key: str, number: float) -> Tensor:
+    def _number(self, key: str, number: float, dtype: torch.dtype = torch.float32) -> Tensor:
         found = self.state.get(key)
-        if self.live and type(found) is Tensor and found.dtype is torch.float32 and found.is_cpu:
+        if self.live and type(found) is Tensor and found.dtype is dtype and found.is_cpu:
             return found
-        return _cell(number)
+        return _cell(number, dtype)
 
     def _new(self, name: str) -> StateDict:
         param, declared, precise = self.param, self.declared[name], self.storage.precise
@@ -108,8 +115,9 @@ class _Conformer:
         if declared.per == "tensor":
             return {name: _cell(initial)}
         if declared.per != "element":
-            shape = stored.line_shape(param, declared)
-            return {name: torch.full(shape, initial, dtype=precise, device=self.device)}
+            line = allocate_line(param, declared, precise, self.device)
+            shards.local(line).fill_(initial)
+            return {name: line}
         format = self.storage.format_of(name)
         if not initial:
             return {buffer.name: self._zeros(buffer) for buffer in format.buffers(name)}
@@ -122,6 +130,10 @@ class _Conformer:
 
     def _found(self, name: str) -> StateDict:
         declared = self.declared[name]
+        if declared.per == "opaque":
+            tensor = stored.find_opaque(self.state, name)
+            kept = self._may_keep(name, tensor)
+            return {name: tensor if kept else tensor.detach().to(self.device, copy=True)}
         if declared.per == "tensor":
             found = {name: self._number(name, stored.read_number(self.state, name))}
         else:
@@ -140,11 +152,13 @@ class _Conformer:
         )
 
     def _line(self, name: str) -> Tensor:
-        shape = stored.line_shape(self.param, self.declared[name])
-        line = stored.find_shaped(self.state, name, shape)
-        if line.dtype is self.storage.precise and self._may_keep(name, line):
-            return line
-        return line.detach().to(self.device, self.storage.precise, copy=True)
+        declared, precise = self.declared[name], self.storage.precise
+        found, placed = stored.find_line(self.param, self.state, name, declared)
+        if placed and found.dtype is precise and self._may_keep(name, found):
+            return found
+        line = allocate_line(self.param, declared, precise, self.device)
+        shards.local(line).copy_(shards.local(found) if placed else shards.own_part(found, line))
+        return line
 
     def _moment(self, name: str) -> StateDict:
         format, found = stored.find_moment(self.param, self.state, name, self.declared[name])

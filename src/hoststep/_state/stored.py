@@ -25,6 +25,7 @@ from hoststep._state.tensors import (
     StateDict,
     block_layout,
     expected_form,
+    line_shape,
 )
 
 _formed_for = WeakIdKeyDictionary()
@@ -145,11 +146,6 @@ def read_block_order(param: Tensor, state: Mapping[str, Any]) -> list[int]:
     return [int(dim) for dim in order]
 
 
-def line_shape(param: Tensor, declared: State) -> tuple[int, ...]:
-    dims = declared.dims(param.dim())
-    return tuple(size if dim in dims else 1 for dim, size in enumerate(param.shape))
-
-
 def find_shaped(state: Mapping[str, Any], key: str, shape: tuple[int, ...]) -> Tensor:
     tensor = state.get(key)
     if tensor is None:
@@ -172,6 +168,31 @@ def find_tensor(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Tens
         buffer.per_block or shards.same_sharding(tensor, param)
     ):
         raise ValueError(f"state {key!r} must be sharded as the weight is")
+    return tensor
+
+
+def find_line(
+    param: Any, state: Mapping[str, Any], name: str, declared: State
+) -> tuple[Tensor, bool]:
+    """State by row or column, and whether it is placed as it must be. If not, it is whole."""
+    line: Any = find_shaped(state, name, line_shape(param, declared))
+    if not shards.is_sharded(line):
+        return line, not shards.is_sharded(param)
+    if shards.is_sharded(param) and line.device_mesh == param.device_mesh:
+        wanted = shards.placements_along(param, declared.dims(param.dim()))
+        if line.placements == wanted:
+            return line, True
+    if shards.local(line).shape != line.shape or not all(p.is_replicate() for p in line.placements):
+        raise ValueError(f"state {name!r} must be whole, or sharded as the weight is")
+    return shards.local(line), not shards.is_sharded(param)
+
+
+def find_opaque(state: Mapping[str, Any], name: str) -> Tensor:
+    tensor = state[name]
+    if not isinstance(tensor, Tensor) or shards.is_sharded(tensor):
+        raise TypeError(f"state {name!r} must be a plain tensor, or None")
+    if tensor.layout is torch.strided:
+        check_readable(tensor, f"state {name!r}")
     return tensor
 
 

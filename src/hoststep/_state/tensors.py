@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hoststep._formats import FLOAT_DTYPES
 from hoststep._ir import Buffer
+from hoststep._kernels import State
 from hoststep._placement import shards
 from hoststep._placement.layout import dense_strides, memory_order
 
@@ -62,9 +63,26 @@ def allocate(param: Tensor, buffer: Buffer, device: torch.device) -> Tensor:
             scales = torch.zeros(length, dtype=dtype, device=device)
             return shards.one_per_shard(param, scales) if sharded else scales
         if sharded:
-            return torch.empty_like(param, dtype=dtype)
+            return torch.empty_like(param, dtype=dtype, device=device)
         order = memory_order(param) + tuple(range(param.dim(), len(shape)))
         return torch.empty_strided(shape, dense_strides(shape, order), dtype=dtype, device=device)
+
+
+def line_shape(param: Tensor, declared: State) -> tuple[int, ...]:
+    dims = declared.dims(param.dim())
+    return tuple(size if dim in dims else 1 for dim, size in enumerate(param.shape))
+
+
+def allocate_line(param: Any, declared: State, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uninitialised state by row or column, sharded as `param` is along the dimensions it keeps."""
+    shape = line_shape(param, declared)
+    if not shards.is_sharded(param):
+        return torch.empty(shape, dtype=dtype, device=device)
+    in_mesh = param.device_mesh.get_coordinate() is not None
+    own_shape = line_shape(shards.local(param), declared) if in_mesh else (0,)
+    placements = shards.placements_along(param, declared.dims(param.dim()))
+    shard = torch.empty(own_shape, dtype=dtype, device=device)
+    return shards.wrap(shard, param.device_mesh, placements, shape)
 
 
 def block_layout(param: Tensor) -> list[list[int]]:

@@ -24,8 +24,8 @@ from hoststep._state.tensors import ORDINAL_KEY, StateDict
 
 Groups = Sequence[dict[str, Any]]
 
-STORAGE_OPTIONS = ("state_dtype", "rounding", "undo", "offload", "release_grads")
-_FROM_CONSTRUCTOR = (*STORAGE_OPTIONS, *TORCH_SWITCHES, VERSION_KEY)
+STORAGE_OPTIONS = ("state_dtype", "rounding", "undo", "offload", "release_grads", "device_budget")
+_FROM_CONSTRUCTOR = (*STORAGE_OPTIONS, *TORCH_SWITCHES, VERSION_KEY, "rule")
 _GUARDS = ("max_grad_norm", "skip_nonfinite", "ema_decay")
 
 _TELLTALES = {
@@ -173,41 +173,42 @@ def _load_state(
         # Offload is for state that fills the host, where a second copy would not fit.
         shareable = options["offload"] or tensor is live.get(key)
         shard = shards.local(tensor)
-        dense = shard.permute(memory_order(shard)).is_contiguous()
+        dense = shard.layout is torch.strided and shard.permute(memory_order(shard)).is_contiguous()
         return shareable and dense and not tensor.requires_grad and not tensor.is_inference()
 
     rule, device = storage.rule, None if options["offload"] else param.device
     if saved.get("step") is None and not holds_any(saved, rule.states):
         return dict(copy_of_users_own(saved, device))
-    sparse = [name for name in rule.states if getattr(saved.get(name), "is_sparse", False)]
+    sparse = [name for name, _ in storage.moments if getattr(saved.get(name), "is_sparse", False)]
     dense = {name: saved[name].to_dense() for name in sparse}  # torch's SGD keeps some so.
     state = conformed(param, saved | dense, storage, options, keeps)
     return state | dict(copy_of_users_own(stored.users_own(saved, rule), device))
 
 
 def load_states(
-    rule: Rule,
+    rules: Sequence[Rule],
     groups: Groups,
     checkpoint: Mapping[str, Any],
-    options: Sequence[Mapping[str, Any]],
+    options_for: Callable[[int, Tensor], Mapping[str, Any]],
     live: Mapping[Tensor, StateDict],
 ) -> tuple[dict[Any, Any], dict[Tensor, int]]:
     """All of the optimizer's new state, and its ordinals. A refusal leaves everything as it was."""
     claimed, unclaimed = claim_states(groups, checkpoint)
     if not claimed:
-        refuse_strays(unclaimed, rule.states)
+        refuse_strays(unclaimed, {name for rule in rules for name in rule.states})
     loaded: dict[Any, Any] = {}
     ordinals = {}
     for group, param, saved, name in claimed:
         saved_group, own = checkpoint["param_groups"][group], live.get(param, {})
         with Naming(f"cannot load the checkpoint: {name}"):
-            storage = storage_for(param, rule, options[group])
-            of_rule = {option: options[group][option] for option in rule.parameters}
+            rule, options = rules[group], options_for(group, param)
+            storage = storage_for(param, rule, options)
+            of_rule = {option: options[option] for option in rule.parameters}
             begun = holds_any(saved, storage.trace.states)
             check_is_ours(saved, saved_group, rule.states, of_rule, begun)
             as_int8 = saved_group.get("state_dtype") == "torch.int8"
             saved = partial_loads.loaded_part(saved, own, storage, as_int8)
-            loaded[param] = _load_state(param, saved, storage, options[group], own)
+            loaded[param] = _load_state(param, saved, storage, options, own)
             if ORDINAL_KEY in saved and (storage.takes_noise or not storage.moments):
                 ordinals[param] = stored.read_ordinal(saved)
     return loaded | unclaimed, ordinals

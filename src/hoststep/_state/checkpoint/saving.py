@@ -1,6 +1,6 @@
 """Turns torch's `state_dict()` of live state into a checkpoint."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,22 +34,30 @@ def plain_groups(groups: Groups, options: Container[str]) -> list[dict[str, Any]
 def _converted(
     groups: Groups,
     checkpoint: dict[str, Any],
-    rule: Rule,
-    convert: Callable[[Tensor, _State], _State],
+    rules: Sequence[Rule],
+    convert: Callable[[Tensor, _State, Rule], _State],
 ) -> dict[str, Any]:
     states = dict(checkpoint["state"])
-    for _, param, key, name in parameters(groups, checkpoint["param_groups"]):
+    for group, param, key, name in parameters(groups, checkpoint["param_groups"]):
         if isinstance(live := checkpoint["state"].get(key), dict):
             with Naming(name):
-                states[key] = convert(param, stored.in_force(param, live, rule))
-    saved_groups = plain_groups(checkpoint["param_groups"], {*rule.parameters, *SHARED})
+                states[key] = convert(
+                    param, stored.in_force(param, live, rules[group]), rules[group]
+                )
+    saved_groups = [
+        plain_groups([group], {*rule.parameters, *SHARED})[0]
+        for group, rule in zip(checkpoint["param_groups"], rules, strict=True)
+    ]
     return checkpoint | {"state": states, "param_groups": saved_groups}
 
 
 def make_checkpoint(
-    groups: Groups, checkpoint: dict[str, Any], rule: Rule, ordinals: Mapping[Tensor, int]
+    groups: Groups,
+    checkpoint: dict[str, Any],
+    rules: Sequence[Rule],
+    ordinals: Mapping[Tensor, int],
 ) -> dict[str, Any]:
-    def as_saved(param: Tensor, state: _State) -> _State:
+    def as_saved(param: Tensor, state: _State, rule: Rule) -> _State:
         partial_loads.prepare(state)
         if "step" in state and param in ordinals and ORDINAL_KEY not in state:
             state = {**state, ORDINAL_KEY: ordinals[param]}
@@ -59,7 +67,7 @@ def make_checkpoint(
             state = {**state, RESIDUAL_KEY: residual.int()}  # No backend can gather int16.
         return state
 
-    return _converted(groups, checkpoint, rule, as_saved)
+    return _converted(groups, checkpoint, rules, as_saved)
 
 
 def _decoded(param: Tensor, state: _State, name: str, rule: Rule) -> Tensor:
@@ -70,17 +78,19 @@ def _decoded(param: Tensor, state: _State, name: str, rule: Rule) -> Tensor:
     return conversion.decode(param, format, found, found[0].device, order)
 
 
-def make_portable(groups: Groups, checkpoint: dict[str, Any], rule: Rule) -> dict[str, Any]:
+def make_portable(
+    groups: Groups, checkpoint: dict[str, Any], rules: Sequence[Rule]
+) -> dict[str, Any]:
     """The checkpoint as torch.optim would have stored it."""
-    moments = [name for name, declared in rule.states.items() if declared.per == "element"]
 
-    def as_torchs(param: Tensor, state: _State) -> _State:
+    def as_torchs(param: Tensor, state: _State, rule: Rule) -> _State:
+        moments = [name for name, declared in rule.states.items() if declared.per == "element"]
         held = [name for name in moments if stored.holds(state, name)]
         dropped = {RESIDUAL_KEY, ORDINAL_KEY, BLOCK_LAYOUT_KEY}.union(*map(stored.keys_of, held))
         rest = {key: value for key, value in state.items() if key not in dropped}
         return rest | {name: _decoded(param, state, name, rule) for name in held}
 
-    portable = _converted(groups, checkpoint, rule, as_torchs)
+    portable = _converted(groups, checkpoint, rules, as_torchs)
     for group in portable["param_groups"]:
         for name in STORAGE_OPTIONS:
             group.pop(name, None)
