@@ -2,6 +2,7 @@
 
 from hoststep import _import_torch  # noqa: F401
 from hoststep._kernels import State, torch_call
+from hoststep._kernels.tracing.totals import total
 from hoststep._optim.decorator import optimizer
 from hoststep._optimizers.adadelta import Adadelta
 from hoststep._optimizers.adafactor import Adafactor
@@ -44,6 +45,7 @@ __all__ = [
     "State",
     "optimizer",
     "torch_call",
+    "total",
 ]
 
 State.__module__ = __name__

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from numbers import Real
 
-_EXTENTS = ("element", "row", "column", "tensor")
+_EXTENTS = ("element", "row", "column", "tensor", "optimizer")
 
 
 def all_dims(ndim: int) -> frozenset[int]:
@@ -19,9 +19,12 @@ class State:
         nonnegative: it is never below zero, as a sum of squares is. int8 then has twice the range,
             and never rounds it to zero.
         init: what it starts at: a number, or the name of the option that holds one.
-        per: one value for each "element", "row", "column" or "tensor". For a weight of shape
-            (..., R, C), a row's state has shape (..., R, 1), and a column's (..., 1, C).
+        per: one value for each "element", "row", "column" or "tensor", or one for the whole
+            "optimizer", which stands in the param groups. For a weight of shape (..., R, C), a
+            row's state has shape (..., R, 1), and a column's (..., 1, C).
         narrow: whether `state_dtype` applies. It never does to state that is not per element.
+        opaque: it is a tensor of any shape, which only a `torch_call` reads and makes. It is None
+            at first.
 
     Example:
         >>> import torch, hoststep
@@ -40,9 +43,14 @@ class State:
     init: float | str = 0.0
     per: str = "element"
     narrow: bool = True
+    opaque: bool = False
 
     def __post_init__(self) -> None:
-        if self.per not in _EXTENTS:
+        if self.opaque:
+            if self.nonnegative or self.init != 0 or self.per not in ("element", "opaque"):
+                raise ValueError("opaque state starts as None, and takes no other argument")
+            object.__setattr__(self, "per", "opaque")
+        elif self.per not in _EXTENTS:
             raise ValueError(f"per={self.per!r} must be one of {', '.join(map(repr, _EXTENTS))}")
         if not isinstance(self.init, Real | str):
             raise TypeError(f"init={self.init!r} must be a number, or the name of an option")
@@ -52,5 +60,6 @@ class State:
     def dims(self, ndim: int) -> frozenset[int]:
         """The dimensions along which it varies, for a weight that has `ndim`."""
         every = all_dims(ndim)
-        dropped = {"element": (), "row": [len(every) - 1], "column": [ndim - 2], "tensor": every}
-        return every.difference(dropped[self.per])
+        if self.per in ("tensor", "optimizer"):
+            return frozenset()
+        return every - {{"row": len(every) - 1, "column": ndim - 2}.get(self.per)}

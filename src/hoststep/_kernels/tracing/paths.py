@@ -54,6 +54,15 @@ def is_branch(value: Value) -> bool:
     return number.op == "scalar" and wanted is constant(1.0, number.type)
 
 
+def _are_alike(one: Value, other: Value) -> bool:
+    """Whether one operation can serve both, on merged arguments."""
+    if not one.args or one.op == "result" or (one.op, one.attr) != (other.op, other.attr):
+        return False
+    # A branch must stay one, or the torch calls behind it would run on both of its paths.
+    same_types = [x.type for x in one.args] == [x.type for x in other.args]
+    return same_types and is_branch(one) == is_branch(other)
+
+
 def merger(condition: Value, type: Type) -> Callable[[Value, Value], Value]:
     """Chooses between two graphs where they differ, so that what follows is computed once."""
     chosen = scalar(as_float(condition, F64), type).equals(1.0)
@@ -64,8 +73,7 @@ def merger(condition: Value, type: Type) -> Callable[[Value, Value], Value]:
             return one
         if (first := formula_of(one)) is not None and (second := formula_of(other)) is not None:
             return scalar(select(condition, first, second), one.type)
-        alike = (one.op, one.attr) == (other.op, other.attr) and one.args
-        if alike and [x.type for x in one.args] == [x.type for x in other.args]:
+        if _are_alike(one, other):
             return Value(one.op, one.type, tuple(map(merge, one.args, other.args)), one.attr)
         return select(chosen, one, other)
 

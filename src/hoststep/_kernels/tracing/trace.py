@@ -6,26 +6,34 @@ import linecache
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from hoststep._ir import BOOL, F64, Type, Value, constant, reachable, rewriter, scalar, select
+from hoststep._ir import BOOL, F64, Type, Value, constant, reachable, rewriter
 from hoststep._ir.interpreter import work_out
 from hoststep._kernels.state import State
-from hoststep._kernels.tracing import paths
-from hoststep._kernels.tracing.operations import rounded_to_float32
+from hoststep._kernels.tracing.namespace import (
+    COUNT_BEFORE,
+    Namespace,
+    new_states,
+    old_state,
+    stored,
+)
+from hoststep._kernels.tracing.outcomes import NO_FAULT, Outcome, completer, joined
+from hoststep._kernels.tracing.paths import explore
+from hoststep._kernels.tracing.sites import enter
 from hoststep._kernels.tracing.surroundings import with_stand_ins
-from hoststep._kernels.tracing.traced import RuleError, Run, Traced
+from hoststep._kernels.tracing.traced import CURRENT_RUN, RuleError, Run, Traced
+
+__all__ = ["COUNT_BEFORE", "NUMBER", "Trace", "trace"]
 
 NUMBER = object()
 """Stands, in the form of a rule's options, for a value that is known only at run time."""
 
-COUNT_BEFORE = scalar("state.step", F64)
 _IS_FIRST = (COUNT_BEFORE + 1.0).equals(1.0)
-_NO_FAULT = constant(0, F64)
 _LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 
 
@@ -40,7 +48,7 @@ class Trace:
     weight: Value
     states: Mapping[str, Value]
     """The new value of each state that the rule touches."""
-    fault: Value = _NO_FAULT
+    fault: Value = NO_FAULT
     """A formula. Where the rule would raise, it is one more than the index in `errors`."""
     errors: list[Exception] = field(default_factory=list)
     fine: frozenset[str] = frozenset()
@@ -48,18 +56,22 @@ class Trace:
     reads_shape: bool = False
     uneven: bool = False
     """Whether some paths touch state that others do not."""
+    totals: tuple[Value, ...] = ()
+    """Every total that it adds to, also those that only other weights' traces read."""
+    unproven: frozenset[str] = frozenset()
+    """The states that are declared nonnegative, but whose new value may be below zero."""
 
     def error_for(self, numbers: Mapping[str, float]) -> Exception | None:
         """What the rule would raise, given its named scalars."""
-        fault = 0 if self.fault is _NO_FAULT else int(work_out(self.fault, numbers))
+        fault = 0 if self.fault is NO_FAULT else int(work_out(self.fault, numbers))
         return copy.copy(self.errors[fault - 1]) if fault else None
 
     def computes_as(self, other: "Trace") -> bool:
-        return (self.weight, self.states, self.fault) == (other.weight, other.states, other.fault)
+        return (self.roots, self.states, self.fault) == (other.roots, other.states, other.fault)
 
     @cached_property
     def roots(self) -> tuple[Value, ...]:
-        return self.weight, *self.states.values()
+        return self.weight, *self.states.values(), *self.totals
 
     @cached_property
     def sums(self) -> tuple[Value, ...]:
@@ -74,57 +86,17 @@ class Trace:
         )
 
     @cached_property
+    def draws_noise(self) -> bool:
+        """Whether it has random numbers, which need the seed and the tensor's ordinal."""
+        return bool(reachable(self.roots, "ordinal"))
+
+    @cached_property
     def counts_steps(self) -> bool:
         """Whether it needs to know more than which step is the first."""
         later = rewriter(lambda value: constant(False, BOOL) if value is _IS_FIRST else None)
-        formulas = [later(value.attr) for value in reachable(self.roots, "scalar")]
-        return COUNT_BEFORE in reachable(formulas, "scalar")
-
-
-class _Namespace:
-    """The `state` that a rule is given."""
-
-    def __init__(self, run: Run, declared: Mapping[str, State]) -> None:
-        vars(self).update(_run=run, _declared=declared, _touched={})
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "step":
-            return Traced(self._run, COUNT_BEFORE + 1.0, None, is_immutable=True)
-        if name not in self._declared:
-            raise RuleError(
-                f"state.{name} is not declared; write @hoststep.optimizer({name}=hoststep.State())"
-            )
-        return self._touched.setdefault(name, _old_state(self._run, name, self._declared[name]))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "step":
-            raise RuleError("state.step counts by itself, from 1; leave this line out")
-        old, new = getattr(self, name), self._run.take(value)
-        fitted = old.clone().copy_(new)
-        if self._declared[name].per == "tensor":
-            self._touched[name] = _cell(rounded_to_float32(fitted))
-        else:  # As in Python, the state and the value that it is given become one tensor.
-            self._touched[name] = new if (new.dims, new.dtype) == (old.dims, old.dtype) else fitted
-
-    def __getitem__(self, name: str) -> NoReturn:
-        raise RuleError(f"state has attributes, not keys; write state.{name}")
-
-    __setitem__ = __contains__ = lambda self, name, *_: self[name]
-
-
-def _cell(number: Traced) -> Traced:
-    number.is_immutable = False
-    return number
-
-
-def _old_state(run: Run, name: str, declared: State) -> Traced:
-    if declared.per == "tensor":
-        return _cell(run.number(f"state.{name}"))
-    return Traced(run, run.given(f"state.{name}"), declared.dims(run.ndim))
-
-
-def _stored(run: Run, traced: Traced, per: str) -> Value:
-    return traced.read(F64 if per == "tensor" else run.type, in_kernel=True)
+        sources = [value.attr for value in reachable(self.roots, "scalar")]
+        formulas = [later(source) for source in sources if isinstance(source, Value)]
+        return self.draws_noise or COUNT_BEFORE in reachable(formulas, "scalar")
 
 
 def _argument(run: Run, name: str, form: Any) -> Any:
@@ -166,67 +138,50 @@ def trace(
     """Raises RuleError for a mistake, and the rule's own error if it raises one on every path."""
     errors: list[Exception] = []
 
-    def follow(decide: Callable[[Value], bool]) -> Trace | Value:
+    def follow(decide: Callable[[Value], bool]) -> Outcome:
         run = Run(type, ndim, decide)
         weight, grad = (Traced(run, run.given(name), run.all_dims) for name in ("weight", "grad"))
-        state = _Namespace(run, declared)
+        state = Namespace(run, declared)
         options = {name: _argument(run, name, form) for name, form in forms.items()}
+        token = CURRENT_RUN.set(run)
         try:
-            result = function(weight, grad, state, **options)
+            result = enter(function, weight, grad, state, **options)
             if not isinstance(result, Traced) or result.dims != run.all_dims:
                 raise RuleError(f"a rule must end with `return new_weight`, but it gave {result!r}")
+            new_weight, states = stored(result, "element"), new_states(state)
         except Exception as error:
             if isinstance(error, RuleError) or not _is_raised_on_purpose(error):
                 raise _located(error, function) from error
             errors.append(error)
-            return constant(len(errors), F64)
-        touched = {
-            name: _stored(run, new, declared[name].per) for name, new in state._touched.items()
-        }
-        fine = {
+            return Outcome(None, fault=constant(len(errors), F64))
+        finally:
+            CURRENT_RUN.reset(token)
+        fine = frozenset(
             name
-            for peak, value in touched.items()
-            for source in touched
-            if source != peak and touched[source] in run.maxima.get(value, ())
+            for peak, value in states.items()
+            for source in states
+            if source != peak and states[source] in run.maxima.get(value, ())
             for name in (source, peak)
-        }
-        new_weight = _stored(run, result, "element")
-        return Trace(
-            function.__name__,
-            new_weight,
-            touched,
-            _NO_FAULT,
-            errors,
-            frozenset(fine),
-            run.reads_shape,
         )
+        return Outcome(new_weight, states, run.arguments, NO_FAULT, fine, run.reads_shape)
 
-    def join(condition: Value, one: Trace | Value, other: Trace | Value) -> Trace | Value:
-        faults = [side.fault if isinstance(side, Trace) else side for side in (one, other)]
-        fault = faults[0] if faults[0] is faults[1] else select(condition, *faults)
-        traces = [side for side in (one, other) if isinstance(side, Trace)]
-        if not traces:
-            return fault
-        first, second = traces[0], traces[-1]
-        merge, run = paths.merger(condition, type), Run(type, ndim, bool)
-        states = {}
-        for name in {**first.states, **second.states}:
-            old = _stored(run, _old_state(run, name, declared[name]), declared[name].per)
-            states[name] = merge(first.states.get(name, old), second.states.get(name, old))
-        return Trace(
-            first.name,
-            merge(first.weight, second.weight),
-            states,
-            fault,
-            errors,
-            first.fine | second.fine,
-            first.reads_shape or second.reads_shape,
-            first.uneven or second.uneven or first.states.keys() != second.states.keys(),
-        )
+    def old(name: str) -> Value:
+        return stored(old_state(Run(type, ndim, bool), name, declared[name]), declared[name].per)
 
-    outcome = paths.explore(follow, join)
-    if not isinstance(outcome, Trace):
+    outcome = explore(follow, partial(joined, type=type, old=old))
+    if outcome.weight is None:
         raise errors[-1]
     for error in errors:  # The trace is kept, and a traceback would keep every caller's tensors.
         error.__traceback__ = error.__context__ = error.__cause__ = None
-    return outcome
+    complete = completer(outcome.arguments)
+    return Trace(
+        function.__name__,
+        complete(outcome.weight),
+        {name: complete(value) for name, value in outcome.states.items()},
+        outcome.fault,
+        errors,
+        outcome.fine,
+        outcome.reads_shape,
+        outcome.uneven,
+        tuple(complete(value) for value in outcome.arguments if value.op == "total"),
+    )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NoReturn, TypeVar
@@ -11,6 +13,7 @@ import torch
 
 from hoststep._ir import BOOL, F64, Type, Value, constant, scalar, select
 from hoststep._kernels.state import all_dims
+from hoststep._kernels.tracing.sites import Site, current_site
 
 Dims = frozenset[int]
 """The weight's dimensions along which a tensor varies."""
@@ -56,6 +59,11 @@ class RuleError(TypeError):
 
 
 def as_float(value: Value, type: Type) -> Value:
+    if value.op == "opaque":
+        raise RuleError(
+            f"state.{value.attr} is opaque, so a rule can only pass it to a torch_call; do the "
+            "arithmetic inside the call"
+        )
     return select(value, constant(1, type), 0.0) if value.type is BOOL else value.to(type)
 
 
@@ -69,6 +77,21 @@ class Run:
     """Answers an `if` on numbers."""
     maxima: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
     reads_shape: bool = False
+    arguments: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
+    """Those of each torch call and total, by its placeholder."""
+    _last_call: tuple[int, Site] = (0, ())
+    _totals: Counter[Site] = field(default_factory=Counter)
+
+    def next_call(self) -> tuple[int, Site]:
+        """Names a torch call. Names grow along every path, so merged paths have no cycle."""
+        (lap, last), site = self._last_call, current_site()
+        self._last_call = lap + (site <= last), site
+        return self._last_call
+
+    def next_total(self) -> tuple[Site, int]:
+        """Names a total by where it stands, and by how often a loop has reached it."""
+        self._totals[site := current_site()] += 1
+        return site, self._totals[site]
 
     @property
     def all_dims(self) -> Dims:
@@ -107,6 +130,9 @@ class Run:
         ]
         immutable = all(operand.is_immutable for operand in taken)
         return Traced(self, function(*values), dims, immutable)
+
+
+CURRENT_RUN: ContextVar[Run | None] = ContextVar("the run being traced", default=None)
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
@@ -244,6 +270,7 @@ class Traced:
     @property
     def shape(self) -> tuple[Any, ...]:
         self.run.reads_shape = True
+        as_float(self.value, F64)  # It refuses opaque state, whose shape is not known.
         if not self.dims:
             return ()
         sizes = range(self.run.ndim)
