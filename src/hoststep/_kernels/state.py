@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from numbers import Real
 
-_EXTENTS = ("element", "row", "column", "tensor", "optimizer")
+ONE_NUMBER = ("tensor", "group", "optimizer")
+_EXTENTS = ("element", "row", "column", *ONE_NUMBER)
 
 
 def all_dims(ndim: int) -> frozenset[int]:
@@ -19,9 +20,9 @@ class State:
         nonnegative: it is never below zero, as a sum of squares is. int8 then has twice the range,
             and never rounds it to zero.
         init: what it starts at: a number, or the name of the option that holds one.
-        per: one value for each "element", "row", "column" or "tensor", or one for the whole
-            "optimizer", which stands in the param groups. For a weight of shape (..., R, C), a
-            row's state has shape (..., R, 1), and a column's (..., 1, C).
+        per: one value for each "element", "row", "column", "tensor" or param "group", or one
+            for the whole "optimizer". The last two stand in the param groups. For a weight of
+            shape (..., R, C), a row's state has shape (..., R, 1), and a column's (..., 1, C).
         narrow: whether `state_dtype` applies. It never does to state that is not per element.
         opaque: it is a tensor of any shape, which only a `torch_call` reads and makes. It is None
             at first.
@@ -60,6 +61,6 @@ class State:
     def dims(self, ndim: int) -> frozenset[int]:
         """The dimensions along which it varies, for a weight that has `ndim`."""
         every = all_dims(ndim)
-        if self.per in ("tensor", "optimizer"):
+        if self.per in ONE_NUMBER:
             return frozenset()
         return every - {{"row": len(every) - 1, "column": ndim - 2}.get(self.per)}

@@ -4,17 +4,16 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from hoststep._ir import F64, Value, scalar
-from hoststep._kernels.state import State
+from hoststep._kernels.state import ONE_NUMBER, State
 from hoststep._kernels.tracing.calls import ANY_SHAPE
 from hoststep._kernels.tracing.operations import rounded_to_float32
 from hoststep._kernels.tracing.traced import RuleError, Run, Traced
 
 COUNT_BEFORE = scalar("state.step", F64)
-_ONE_NUMBER = ("tensor", "optimizer")
 
 
 def old_state(run: Run, name: str, declared: State) -> Traced:
-    if declared.per in _ONE_NUMBER:
+    if declared.per in ONE_NUMBER:
         return Traced(run, scalar(f"state.{name}", F64), None)
     value = Value("opaque", run.type, attr=name) if declared.opaque else run.given(f"state.{name}")
     return Traced(run, value, declared.dims(run.ndim))
@@ -24,7 +23,7 @@ def stored(traced: Traced, per: str) -> Value:
     """The value that a kernel stores for it."""
     if per == "opaque":
         return traced.value
-    return traced.read(F64 if per in _ONE_NUMBER else traced.run.type, in_kernel=True)
+    return traced.read(F64 if per in ONE_NUMBER else traced.run.type, in_kernel=True)
 
 
 class Namespace:
@@ -49,7 +48,7 @@ class Namespace:
             return
         new = self._run.take(value)
         fitted = old.clone().copy_(new)
-        if per in _ONE_NUMBER:
+        if per in ONE_NUMBER:
             self._touched[name] = rounded_to_float32(fitted) if per == "tensor" else fitted
         else:  # As in Python, the state and the value that it is given become one tensor.
             self._touched[name] = new if (new.dims, new.dtype) == (old.dims, old.dtype) else fitted

@@ -60,6 +60,8 @@ class Trace:
     """Every total that it adds to, also those that only other weights' traces read."""
     unproven: frozenset[str] = frozenset()
     """The states that are declared nonnegative, but whose new value may be below zero."""
+    made: dict[Any, Any] = field(default_factory=dict, init=False)
+    """A cache for what is built from it. It may hold a user's objects, so no global cache may."""
 
     def error_for(self, numbers: Mapping[str, float]) -> Exception | None:
         """What the rule would raise, given its named scalars."""
