@@ -14,6 +14,7 @@ from hoststep._optimizers.asgd import ASGD
 from hoststep._optimizers.lamb import Lamb
 from hoststep._optimizers.lion import Lion
 from hoststep._optimizers.muon import Muon
+from hoststep._optimizers.muon_groups import muon_groups
 from hoststep._optimizers.nadam import NAdam
 from hoststep._optimizers.radam import RAdam
 from hoststep._optimizers.rmsprop import RMSprop
@@ -43,6 +44,7 @@ __all__ = [
     "Rprop",
     "SparseAdam",
     "State",
+    "muon_groups",
     "optimizer",
     "torch_call",
     "total",
