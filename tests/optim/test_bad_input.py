@@ -27,7 +27,7 @@ from tests.optim.catalogue import (
 OVERSHOOT = -1e-3
 SCHEDULED = {"lr", "weight_decay", "momentum", "dampening"}
 """A schedule may carry these below zero during a run. test_habits.py has the results."""
-NOT_A_SIZE = [OVERSHOOT, math.nan, math.inf, "0.1", None, 1j, torch.ones(2)]
+NOT_A_SIZE = [OVERSHOOT, math.nan, math.inf, "0.1.2", "true", None, 1j, torch.ones(2)]
 BAD_VALUES = {
     "lr": NOT_A_SIZE,
     "eps": NOT_A_SIZE,
@@ -38,13 +38,13 @@ BAD_VALUES = {
     "dampening": NOT_A_SIZE,
     "betas": [0.9, (0.9,), (0.9, 0.9, 0.9), (1.0, 0.9), (0.9, -0.1), (0.9, math.nan), "ab", None],
     "trust_bounds": [1.0, (2, 1), (-1, 1), (0, math.nan), (math.inf, math.inf)],
-    "amsgrad": ["False", 2],
-    "nesterov": ["False"],
+    "amsgrad": ["Flase", 2],
+    "nesterov": ["None"],
     "bias_correction": ["no"],
-    "maximize": ["False", None],
+    "maximize": ["", None],
     "state_dtype": [torch.float16, torch.uint8, F64, "float16", "int7", "nn"],
     "rounding": ["kahan", None],
-    "max_grad_norm": [0, -1.0, math.nan, True, "1"],
+    "max_grad_norm": [0, -1.0, math.nan, True, "one"],
     "skip_nonfinite": ["yes"],
     "seed": [0.5, 2**64, None],
     "undo": [2],

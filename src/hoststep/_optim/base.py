@@ -74,12 +74,12 @@ class BaseOptimizer(Optimizer):
             given = self._signature.bind(params, *args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"{type(self).__name__}() {error}") from None
-        defaults = {
-            name: given.get(name, default) for name, default in self._options.defaults.items()
-        }
+        defaults = self._options.parsed(
+            {name: given.get(name, default) for name, default in self._options.defaults.items()}
+        )
         self._options.read(defaults)
         self._lock = threading.RLock()
-        super().__init__(params, without_unused(defaults) | {VERSION_KEY: FORMAT_VERSION})
+        super().__init__(params, self._options.held(defaults) | {VERSION_KEY: FORMAT_VERSION})
         self._stepper = Stepper(self._rule, self._own_options, {})
         self._stepper.route_gradients(
             self.param_groups
@@ -117,6 +117,7 @@ class BaseOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
             where, spec = in_group(len(self.param_groups)), self._own_options
+            param_group.update(self._options.parsed(param_group, where))
             # A checkpoint may have changed the whole optimizer's options since construction.
             first = self.param_groups[0] if self.param_groups else self.defaults
             whole = {name: first.get(name, spec.defaults[name]) for name in WHOLE}

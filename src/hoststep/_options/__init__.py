@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from hoststep._formats import ROUNDINGS
+from hoststep._options.text import from_text, has_text
 
 Reader = Callable[[Any], Any]
 """Gives an option's plain value, or raises with the words for what it must be."""
@@ -93,6 +94,16 @@ def one_of(*choices: Any) -> Reader:
         return choices[choices.index(value)]
 
     return read
+
+
+@dataclass(frozen=True)
+class HeldIfUsed:
+    """The reader of an option that older checkpoints lack. See `without_unused`."""
+
+    reader: Reader
+
+    def __call__(self, value: Any) -> Any:
+        return self.reader(value)
 
 
 FLAG = one_of(False, True)
@@ -211,6 +222,37 @@ class Options:
         readers = {name: _OVERSHOT.get(reader, reader) for name, reader in self.readers.items()}
         check = None if isinstance(self.check, AtStart) else self.check
         return replace(self, readers=readers, check=check)
+
+    def parsed(self, values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+        """With real values in place of text, so that a scheduler can compute with them."""
+        return {
+            name: self._parsed(name, value, where) if name in self.readers else value
+            for name, value in values.items()
+        }
+
+    def _parsed(self, name: str, given: Any, where: str) -> Any:
+        default, reader = self.defaults[name], self.readers[name]
+        if not has_text(plain(given)) or has_text(default):
+            return given
+
+        def parse(text: Any) -> Any:
+            value = from_text(text)
+            if has_text(value) and isinstance(default, float | tuple) and reader is any_value:
+                raise ValueError(f"a value like its default, {default!r}")
+            read = reader(value)
+            if isinstance(value, bool) and not isinstance(read, bool):
+                raise ValueError("a number")
+            return read if has_text(value) else value  # A dtype's name becomes the dtype.
+
+        return read_option(name, plain(given), parse, where)
+
+    def held(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """What a param group holds. Call it on a class's options, which have its defaults."""
+        return {
+            name: value
+            for name, value in without_unused(values).items()
+            if not isinstance(self.readers.get(name), HeldIfUsed) or value != self.defaults[name]
+        }
 
     def read(self, group: Mapping[str, Any], where: str = "") -> dict[str, Any]:
         options = {
