@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 
 class Type(Enum):
@@ -18,7 +19,12 @@ class Type(Enum):
 
 BOOL, I32, F32, F64 = Type
 
-_MADE: dict[tuple[Any, ...], Value] = {}
+TENSOR_REDUCTIONS = "tensor_sum", "tensor_max"
+LINE_REDUCTIONS = "line_sum", "line_max"
+
+_MADE: WeakValueDictionary[tuple[Any, ...], Value] = WeakValueDictionary()
+"""Weak, because a torch call's value holds a user's function, and so perhaps a whole model."""
+_MAKING = threading.RLock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +42,11 @@ class Value:
 
     def __new__(cls, op: str, type: Type, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
         exact = attr.hex() if isinstance(attr, float) else attr  # Tells -0.0 from 0.0.
-        return _MADE.setdefault((op, type, args, exact), super().__new__(cls))
+        with _MAKING:
+            return _MADE.setdefault((op, type, args, exact), super().__new__(cls))
+
+    def __repr__(self) -> str:  # The dataclass's own takes exponential time on a shared graph.
+        return f"<{self.type.value} {self.op}{'' if self.attr is None else f' {self.attr!r}'}>"
 
     def lift(self, other: Value | float) -> Value:
         """`other` as a value of this one's type."""
@@ -190,8 +200,29 @@ def from_half(bits: Value) -> Value:
 
 
 def tensor_sum(value: Value) -> Value:
-    """The F64 sum over the whole tensor. Sums do not nest, and do not depend on a block_max."""
+    """The F64 sum over the whole tensor. No reduction depends on another, or on a block_max."""
     return Value("tensor_sum", F64, (value.to(F64),))
+
+
+def tensor_max(value: Value) -> Value:
+    """An F64. It keeps NaN, puts +0 above -0, and is -inf of no elements."""
+    return Value("tensor_max", F64, (value.to(F64),))
+
+
+def line_sum(value: Value, along: str) -> Value:
+    """In each plane, an F64 for each line (along "width") or each column (along "height")."""
+    return Value("line_sum", F64, (value.to(F64),), _checked_direction(along))
+
+
+def line_max(value: Value, along: str) -> Value:
+    """As `line_sum`, with the maximum of `tensor_max`."""
+    return Value("line_max", F64, (value.to(F64),), _checked_direction(along))
+
+
+def _checked_direction(along: str) -> str:
+    if along not in ("width", "height"):
+        raise ValueError(f'a line reduction goes along "width" or "height", not {along!r}')
+    return along
 
 
 def block_max(value: Value) -> Value:
@@ -199,28 +230,44 @@ def block_max(value: Value) -> Value:
     return Value("block_max", I32, (value,))
 
 
-def reachable(roots: Iterable[Value], op: str) -> tuple[Value, ...]:
-    """The `op` values that the roots depend on, each once, in a fixed order."""
-    seen: dict[Value, None] = {}
+def walk(
+    roots: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False
+) -> Iterator[Value]:
+    """Each value that the roots depend on, once, after its arguments.
 
-    def visit(value: Value) -> None:
-        if value not in seen:
-            for argument in value.args:
-                visit(argument)
-            seen[value] = None
+    It leaves out those for which `stop` is true, and what only they need. A long loop in a rule
+    makes a deep graph, so this does not recurse.
+    """
+    seen: set[Value] = set()
+    left = [(root, False) for root in reversed(list(roots))]
+    while left:
+        value, has_arguments = left.pop()
+        if has_arguments:
+            yield value
+        elif value not in seen:
+            seen.add(value)
+            if not stop(value):
+                left += [(value, True), *((argument, False) for argument in reversed(value.args))]
 
-    for root in roots:
-        visit(root)
-    return tuple(value for value in seen if value.op == op)
+
+def reachable(roots: Iterable[Value], *ops: str) -> tuple[Value, ...]:
+    """The values of these operations that the roots depend on, each once, in a fixed order."""
+    return tuple(value for value in walk(roots) if value.op in ops)
 
 
 def rewriter(replacement: Callable[[Value], Value | None]) -> Callable[[Value], Value]:
     """Rebuilds graphs from the top, stopping at each value for which there is a replacement."""
+    done: dict[Value, Value] = {}
 
-    @cache
-    def rewrite(value: Value) -> Value:
-        if (replaced := replacement(value)) is not None:
-            return replaced
-        return Value(value.op, value.type, tuple(map(rewrite, value.args)), value.attr)
+    def is_done(value: Value) -> bool:
+        if value not in done and (replaced := replacement(value)) is not None:
+            done[value] = replaced
+        return value in done
+
+    def rewrite(root: Value) -> Value:
+        for value in walk([root], is_done):
+            arguments = tuple(done[argument] for argument in value.args)
+            done[value] = Value(value.op, value.type, arguments, value.attr)
+        return done[root]
 
     return rewrite
