@@ -1,0 +1,150 @@
+"""torch's side: which memory exists and where, and how its operations meet the streams."""
+
+import weakref
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from tests.cuda_sim.memory import Region
+
+HOST, PINNED = "host", "pinned"
+"""Where a storage can be, besides on a device's index, or None: on whichever device asks."""
+GARBAGE = 0x7F
+"""Bytes of this are a huge number or NaN, in every float."""
+
+aten = torch.ops.aten
+_UNINITIALISED = {
+    aten.empty,
+    aten.empty_strided,
+    aten.empty_like,
+    aten.new_empty,
+    aten.new_empty_strided,
+}
+_VIEWS = {aten._unsafe_view, aten.set_, aten.lift_fresh}
+_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def _tensors(tree):
+    if isinstance(tree, list | tuple):
+        return [tensor for branch in tree for tensor in _tensors(branch)]
+    is_plain = isinstance(tree, Tensor) and tree.is_cpu and tree.layout is torch.strided
+    return [tree] if is_plain and type(tree).__torch_dispatch__ is Tensor.__torch_dispatch__ else []
+
+
+class Tensors(TorchDispatchMode):
+    """Knows every live storage that an operation or `data_ptr()` has touched.
+
+    An operation on device memory runs at once, after all that is queued on the current stream.
+    Only a non-blocking copy to or from pinned memory is queued.
+    """
+
+    def __init__(self, driver):
+        super().__init__()
+        self._driver = driver
+        self._places, self._owners = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Or the first operation imports all of dynamo."""
+        return False
+
+    def allocate(self, device, size):
+        """As torch's caching allocator: once freed, it is reused by its stream's next work."""
+        memory = np.full(size + 512, GARBAGE, np.uint8)
+        handle = memory[-memory.ctypes.data % 512 :][:size]
+        stream = self._driver.stream_of(device)
+        weakref.finalize(handle, stream.push, partial(memory.fill, GARBAGE)).atexit = False
+        tensor = self.place(torch.from_numpy(handle), device)
+        self._owners[tensor.untyped_storage()] = memory
+        return tensor
+
+    def place(self, tensor, where):
+        self._places[tensor.untyped_storage()] = where
+        return tensor
+
+    def place_of(self, tensor, default=None):
+        return self._places.setdefault(tensor.untyped_storage(), default)
+
+    def regions(self, *places):
+        return [
+            Region(
+                storage.data_ptr(),
+                storage.data_ptr() + storage.nbytes(),
+                self._owners.get(storage, storage),
+            )
+            for storage, where in list(self._places.items())
+            if where in places
+        ]
+
+    @contextmanager
+    def watching(self):
+        data_ptr, tolist = Tensor.data_ptr, Tensor.tolist
+
+        def noted_data_ptr(tensor):
+            for plain in _tensors(tensor):
+                self.place_of(plain)
+            return data_ptr(tensor)
+
+        def waiting_tolist(tensor):
+            with self._driver.lock:
+                self._catch_up({self.place_of(plain) for plain in _tensors(tensor)}, waits=True)
+            return tolist(tensor)
+
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(Tensor, "data_ptr", noted_data_ptr))
+            stack.enter_context(mock.patch.object(Tensor, "tolist", waiting_tolist))
+            yield stack.enter_context(self)
+
+    def _catch_up(self, places, waits):
+        devices = range(self._driver.devices) if None in places else places - {HOST, PINNED}
+        streams = [self._driver.stream_of(device) for device in devices]
+        self._driver.counts.waits += waits and bool(streams)
+        for stream in streams:
+            stream.run()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented
+        kwargs, kind = dict(kwargs or {}), op.overloadpacket
+        places = [self.place_of(tensor) for tensor in _tensors((args, *kwargs.values()))]
+        if (
+            kind is aten.copy_
+            and len({HOST, PINNED}.intersection(places)) == len(set(places)) - 1 == 1
+        ):
+            return self._copy_across(places, *args, **kwargs)
+        if not (op.is_view or kind in _VIEWS or kind in _UNINITIALISED):
+            with self._driver.lock:
+                self._catch_up(set(places), waits=not _WAITING.isdisjoint(op.tags))
+        if kwargs.pop("pin_memory", False):
+            where = PINNED
+        else:
+            on_devices = (place for place in places if place not in (HOST, PINNED))
+            where = next(on_devices, HOST if places else None)
+        result = op(*args, **kwargs)
+        for tensor in _tensors(result):
+            self.place_of(tensor, where)
+            if kind in _UNINITIALISED:
+                tensor.untyped_storage().fill_(GARBAGE)
+        return result
+
+    def _copy_across(self, places, target, source, non_blocking=False):
+        def copy(target, source):
+            with _disable_current_modes():
+                target.copy_(source)
+
+        counts, to_device = self._driver.counts, places[1] in (HOST, PINNED)
+        stream = self._driver.stream_of(places[0 if to_device else 1] or 0)
+        with self._driver.lock:
+            counts.bytes_to_device += to_device * target.nbytes
+            counts.bytes_to_host += (not to_device) * target.nbytes
+            stages = non_blocking and places[1] == HOST
+            stream.push(partial(copy, target.data, source.clone() if stages else source.data))
+            if not (stages or (non_blocking and PINNED in places)):
+                counts.waits += 1
+                stream.run()
+        return target
