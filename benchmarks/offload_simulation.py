@@ -16,8 +16,8 @@ from unittest import mock
 import torch
 
 import hoststep
-from hoststep._placement.offload import device, mirrors
-from hoststep._placement.offload.courier import Courier
+from hoststep._placement.offload import device, staging
+from hoststep._placement.offload.threads import CopyThread
 
 PCIE_4 = 25e9
 DEVICE_SECONDS_PER_BYTE = 7 / 900e9  # Snapshot and checksum make seven passes, at 900 GB/s.
@@ -50,18 +50,15 @@ class Event:
 
 
 class TimedDevice:
-    """Stands in for both `Device` and `Crossing`."""
-
-    pins, place = False, torch.device("cpu")
+    pins, torch_device = False, torch.device("cpu")
 
     def __init__(self):
         self._compute, self.download, self.upload = Stream(), Stream(), Stream()
-        self._thread, self.courier = threading.local(), Courier(self.select)
+        self.checksums = Stream()
+        self.thread, self.copy_thread = threading.local(), CopyThread(self.select)
         self.bytes_per_second = PCIE_4
-        self.gradient_version = 0
-        self.real_crossing = mirrors.Crossing(torch.device("cpu"))
 
-    def compute(self):
+    def current_stream(self):
         return self._compute
 
     def is_capturing(self):
@@ -70,19 +67,19 @@ class TimedDevice:
     @torch.no_grad()
     def submit(self, stream, work, touched=()):
         wait_until(time.perf_counter() + QUEUEING_SECONDS)
-        self._thread.stream = stream
+        self.thread.stream = stream
         work()
 
-    def order(self, later, earlier):
+    def wait_stream(self, later, earlier):
         later.free_at = max(later.free_at, earlier.free_at)
 
-    def hold(self, stream, until):
+    def wait_event(self, stream, until):
         stream.free_at = max(stream.free_at, until.moment)
 
     def select(self):
         pass
 
-    def mark(self, stream):
+    def record_event(self, stream):
         return Event(stream.free_at)
 
     def drain(self):
@@ -91,25 +88,32 @@ class TimedDevice:
     def seconds(self, size, crosses=True):
         return size * (DEVICE_SECONDS_PER_BYTE + crosses / self.bytes_per_second)
 
+
+class TimedStaging:
+    def __init__(self, timed_device):
+        self.device, self.gradient_version = timed_device, 0
+        self.real = staging.Staging(torch.device("cpu"))
+        """For the first step, so that the updates have real numbers to work on."""
+
     def read(self, parts, host, checksum, copy):
-        if self.real_crossing:  # Once, so that the updates have real numbers to work on.
-            self.real_crossing.read(parts, host, checksum, copy)
-        checksum.tensor.fill_(0 if parts[0][2].requires_grad else self.gradient_version)
-        self._thread.stream.spend(self.seconds(host.tensor.nbytes, copy))
+        if self.real:
+            self.real.read(parts, host, checksum, copy)
+        checksum.tensor.fill_(0 if parts[0][1].requires_grad else self.gradient_version)
+        self.device.thread.stream.spend(self.device.seconds(host.tensor.nbytes, copy))
 
     def write(self, parts, host, checksum):
-        self._thread.stream.spend(self.seconds(host.tensor.nbytes))
+        self.device.thread.stream.spend(self.device.seconds(host.tensor.nbytes))
 
-    def snapshot(self, segment, form, grad):
-        self._compute.spend(
-            (segment.stop - segment.start) * grad.itemsize * SNAPSHOT_SECONDS_PER_BYTE
-        )
-        return self.real_crossing and self.real_crossing.snapshot(segment, form, grad)
+    def snapshot(self, segment, grad):
+        size = (segment.stop - segment.start) * grad.itemsize
+        self.device.current_stream().spend(size * SNAPSHOT_SECONDS_PER_BYTE)
+        return self.real and self.real.snapshot(segment, grad)
 
-    def land(self, snapshot, host):
-        if self.real_crossing:
-            self.real_crossing.land(snapshot, host)
-        self._thread.stream.spend(host.tensor.nbytes / self.bytes_per_second)
+    def download(self, copies):
+        if self.real:
+            self.real.download(copies)
+        size = sum(host.tensor.nbytes for _, host in copies)
+        self.device.thread.stream.spend(size / self.device.bytes_per_second)
 
 
 class Layer(torch.autograd.Function):
@@ -128,7 +132,8 @@ class Layer(torch.autograd.Function):
 
 class Simulation:
     def __init__(self, shapes, max_grad_norm, **options):
-        self.link = TimedDevice()
+        self.device = TimedDevice()
+        self.staging = TimedStaging(self.device)
         values = torch.randn(max(shape.numel() for shape in shapes), dtype=torch.bfloat16)
         self.params = [values[: s.numel()].view(s).clone().requires_grad_() for s in shapes]
         self.grads = [param.detach().clone() for param in self.params]
@@ -139,20 +144,20 @@ class Simulation:
         self.plain = hoststep.AdamW(twins, max_grad_norm=max_grad_norm)
         self.plain.step()
         with (
-            mock.patch.object(device, "Device", lambda _: self.link),
-            mock.patch.object(mirrors, "Crossing", lambda _: self.link),
+            mock.patch.object(device, "Device", lambda _: self.device),
+            mock.patch.object(staging, "Staging", lambda _: self.staging),
         ):
             self.offloaded = hoststep.AdamW(
                 self.params, max_grad_norm=max_grad_norm, offload=True, **options
             )
             self.backward()
             self.offloaded.step()
-        self.link.real_crossing = None
+        self.staging.real = None
 
     def backward(self, seconds=0.0):
         """Returns the moment at which it would end if nothing held the device up."""
-        self.link.gradient_version += 1
-        hidden, compute = torch.zeros(()), self.link.compute()
+        self.staging.gradient_version += 1
+        hidden, compute = torch.zeros(()), self.device.current_stream()
         for param, grad in zip(self.params, self.grads, strict=True):
             param.grad = None
             spend = partial(compute.spend, seconds * param.nbytes / self.size)
@@ -170,11 +175,11 @@ class Simulation:
     def step_seconds(self, stale):
         """Backward is taken to be long enough to hide early copies."""
         self.backward()
-        self.link.drain()
-        self.link.gradient_version += stale
+        self.device.drain()
+        self.staging.gradient_version += stale
         start = time.perf_counter()
         self.offloaded.step()
-        wait_until(self.link.compute().free_at)
+        wait_until(self.device.current_stream().free_at)
         return time.perf_counter() - start
 
     def seconds_after(self, backward_seconds, in_backward):
@@ -184,7 +189,7 @@ class Simulation:
             end = self.backward(backward_seconds)
         if not in_backward:
             self.offloaded.step()
-        self.link.drain()
+        self.device.drain()
         return time.perf_counter() - end
 
 
@@ -195,8 +200,8 @@ def rows(shapes, max_grad_norm, rounds):
     clipping = ", max_grad_norm" if max_grad_norm else ""
     for stale in (False, True):
         for bus, speed in (("PCIe 4", PCIE_4), ("as slow as the update", balanced)):
-            simulation.link.bytes_per_second = speed
-            copy = simulation.link.seconds(size)
+            simulation.device.bytes_per_second = speed
+            copy = simulation.device.seconds(size)
             pairs = [
                 (simulation.update_seconds(), simulation.step_seconds(stale)) for _ in range(rounds)
             ]
@@ -213,7 +218,7 @@ def released_row(name, shapes, max_grad_norm, in_backward, target, rounds):
     simulation = Simulation(shapes, max_grad_norm, release_grads=True)
     # The update alone, so a separate pass for the norm would show in the ratio.
     simulation.plain.param_groups[0]["max_grad_norm"] = None
-    copy, samples = simulation.link.seconds(simulation.size), []
+    copy, samples = simulation.device.seconds(simulation.size), []
     for _ in range(rounds + 1):
         update = simulation.update_seconds()
         slowest = max(copy, update)

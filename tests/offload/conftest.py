@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hoststep._placement.offload import arena, buckets, crossing
+from hoststep._placement.offload import arena, buckets, staging
 from tests.offload import strict
 from tests.offload.support import BUCKET, accelerator
 
@@ -35,12 +35,12 @@ def place(request, _all_pinned):
 @pytest.fixture
 def downloads(monkeypatch):
     """Grows by the bytes of each bucket that is copied to the host."""
-    sizes, read = [], crossing.Crossing.read
+    sizes, read = [], staging.Staging.read
 
     def counted(self, parts, host, checksum, copy):
         if copy:
             sizes.append(host.tensor.nbytes)
         read(self, parts, host, checksum, copy)
 
-    monkeypatch.setattr(crossing.Crossing, "read", counted)
+    monkeypatch.setattr(staging.Staging, "read", counted)
     return sizes

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from hoststep._placement.offload import device as devices
-from hoststep._placement.offload.courier import Courier
+from hoststep._placement.offload.threads import CopyThread
 
 
 class Stream:
@@ -72,12 +72,13 @@ class Machine:
     does nothing.
     """
 
-    pins, place = True, torch.device("cpu")
+    pins, torch_device = True, torch.device("cpu")
 
     def __init__(self, schedule, dropped=None):
         self._compute, self.download, self.upload = Stream(), Stream(), Stream()
+        self.checksums = Stream()
         self._schedule, self._dropped, self._random = schedule, dropped, random.Random(schedule)
-        self.courier = Courier(None)
+        self.copy_thread = CopyThread(None)
         self.waits, self.lock = set(), threading.RLock()
 
     def running_work(self):
@@ -94,7 +95,7 @@ class Machine:
 
     def _progress(self):
         streams = {"compute": self._compute, "download": self.download, "upload": self.upload}
-        for name, stream in streams.items():
+        for name, stream in [*streams.items(), ("checksums", self.checksums)]:
             while stream.can_advance() and (
                 self._random.random() < 0.4
                 if isinstance(self._schedule, int)
@@ -102,7 +103,7 @@ class Machine:
             ):
                 stream.advance()
 
-    def compute(self):
+    def current_stream(self):
         return self._compute
 
     def is_capturing(self):
@@ -119,16 +120,16 @@ class Machine:
             stream.push(event)
         self._progress()
 
-    def order(self, later, earlier):
+    def wait_stream(self, later, earlier):
         self._wait_in(later, Event(self, earlier), self.keeps_wait())
 
-    def hold(self, stream, until):
+    def wait_event(self, stream, until):
         self._wait_in(stream, until, self.keeps_wait())
 
     def select(self):
         pass
 
-    def mark(self, stream):
+    def record_event(self, stream):
         return Event(self, stream)
 
     def begin_a_download(self):
@@ -139,7 +140,7 @@ class Machine:
             self.download.advance()
 
     def finish(self):
-        for stream in (self._compute, self.download, self.upload):
+        for stream in (self._compute, self.download, self.upload, self.checksums):
             Event(self, stream).force()
 
 

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hoststep._placement.offload import device as devices
-from hoststep._placement.offload.courier import Courier
+from hoststep._placement.offload.threads import CopyThread
 from tests.offload import late
 
 aten = torch.ops.aten
@@ -69,11 +69,11 @@ class _Queueing(TorchDispatchMode):
 
 
 class Machine(late.Machine):
-    place = PLACE
+    torch_device = PLACE
 
     def __init__(self, schedule="late", dropped=None):
         super().__init__(schedule, dropped)
-        self._thread, self.courier = threading.local(), Courier(self.select)
+        self._thread, self.copy_thread = threading.local(), CopyThread(self.select)
         self._blocks, self._freed, self._awaiting_reuse = {}, [], []
         self._pinned = set()
         self.allocated = self.peak = 0
@@ -90,7 +90,7 @@ class Machine(late.Machine):
             if getattr(self._thread, "in_backward", False):
                 return engine(*args, **kwargs)
             return autograd_thread.submit(
-                on_autograd_thread, self.compute(), *args, **kwargs
+                on_autograd_thread, self.current_stream(), *args, **kwargs
             ).result()
 
         self._exits = contextlib.ExitStack()
@@ -117,7 +117,7 @@ class Machine(late.Machine):
         finally:
             self._thread.stream = before
 
-    def compute(self):
+    def current_stream(self):
         return getattr(self._thread, "stream", None) or self._compute
 
     def pinned_bytes(self, size):
@@ -153,7 +153,7 @@ class Machine(late.Machine):
     def _allocate(self, like):
         memory = numpy.full(max(like.untyped_storage().nbytes(), 16), GARBAGE, numpy.uint8)
         handle = memory[:]  # Only the user's tensors refer to this. Queued work uses `memory`.
-        self._blocks[memory.ctypes.data] = Block(memory, self.compute())
+        self._blocks[memory.ctypes.data] = Block(memory, self.current_stream())
         weakref.finalize(handle, self._freed.append, memory.ctypes.data)
         self.allocated += memory.nbytes
         self.peak = max(self.peak, self.allocated)
@@ -196,6 +196,10 @@ class Machine(late.Machine):
             return self.queue_operation(aten.copy_.default, (target, args[0]), {})
         if op is aten.copy_.default and on_host:
             return self._copy_across(*args, *kwargs.values())
+        if op is aten._foreach_copy_.default and on_host:  # CUDA copies these one by one too.
+            for target, source in zip(*args[:2], strict=True):
+                self._copy_across(target, source, *args[2:], *kwargs.values())
+            return None
         if any(tensor.dim() and tensor.layout is torch.strided for tensor in on_host):
             raise RuntimeError(f"{op} was given tensors on the host and on the device")
         return self._compute_late(op, args, kwargs)
@@ -203,15 +207,15 @@ class Machine(late.Machine):
     def _copy_across(self, target, source, non_blocking=False):
         host = source if self._block_of(target) else target
         ends = [self._unowned(end) if end is not host else end.detach() for end in (target, source)]
-        self.compute().push(partial(Tensor.copy_, *ends))
+        self.current_stream().push(partial(Tensor.copy_, *ends))
         if not (non_blocking and _address(host) in self._pinned):
-            late.Event(self, self.compute()).force()
+            late.Event(self, self.current_stream()).force()
         self._progress()
         return target
 
     def _compute_late(self, op, args, kwargs):
         aliases, named = tree_map_only(Tensor, self._unowned, (args, kwargs))
-        stream = self.compute()
+        stream = self.current_stream()
         if op._schema.is_mutable:
             stream.push(partial(op, *aliases, **named))
             self._progress()

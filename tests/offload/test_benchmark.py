@@ -12,8 +12,8 @@ def test_the_simulation_copies_what_the_pipeline_would(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     module = importlib.import_module("offload_simulation")
     simulation = module.Simulation([torch.Size([BUCKET])] * 3, None)
-    crossed, seconds = [], simulation.link.seconds
-    simulation.link.seconds = lambda size, crosses=True: crossed.append(crosses) or seconds(size)
+    crossed, seconds = [], simulation.device.seconds
+    simulation.device.seconds = lambda size, crosses=True: crossed.append(crosses) or seconds(size)
     for stale, copies_of_each_bucket in ((False, 2), (True, 3)):
         crossed.clear()
         simulation.step_seconds(stale)
@@ -25,9 +25,9 @@ def test_the_simulation_of_released_gradients_copies_each_bucket_both_ways(monke
     module = importlib.import_module("offload_simulation")
     simulation = module.Simulation([torch.Size([BUCKET])] * 3, None, release_grads=True)
     moves = []
-    for name in ("land", "write"):
-        monkeypatch.setattr(simulation.link, name, lambda *_, name=name: moves.append(name))
+    for name in ("download", "write"):
+        monkeypatch.setattr(simulation.staging, name, lambda *_, name=name: moves.append(name))
     for in_backward in (False, True):
         moves.clear()
         simulation.seconds_after(0.0, in_backward)
-        assert sorted(moves) == ["land"] * 3 + ["write"] * 3
+        assert sorted(moves) == ["download"] * 3 + ["write"] * 3

@@ -13,7 +13,7 @@ from hoststep._placement.offload import device as devices
 from tests.offload import late
 from tests.offload.support import accelerator, backward, offloaded, plain
 
-SCHEDULES = ["late", "download", "upload", "at once", 1, 2, 3]
+SCHEDULES = ["late", "download", "upload", "checksums", "at once", 1, 2, 3]
 SETUPS = {
     "AdamW": (hoststep.AdamW, {}),
     "clipped": (hoststep.AdamW, {"max_grad_norm": 1.0}),
@@ -28,7 +28,7 @@ def train(setup, machine, offload):
     Returns the weights that each forward and each backward saw.
     """
     torch.manual_seed(0)
-    on_device = partial(machine.submit, machine.compute())
+    on_device = partial(machine.submit, machine.current_stream())
     params = [torch.randn(size, requires_grad=True) for size in SIZES]
     kind, options = SETUPS[setup]
     optimizer = kind(params, lr=0.1, offload=offload, **options)
@@ -83,7 +83,7 @@ def test_removing_any_wait_breaks_the_result(monkeypatch, downloads):
 
     waits = attempt("late")[1]
     (of_hooks,) = (wait for wait in waits if wait[0].startswith("early_copies.py"))
-    assert len(waits) == 7
+    assert len(waits) == 8
     for wait in waits - {of_hooks}:
         assert not all(attempt(schedule, wait)[0] for schedule in SCHEDULES), wait
 
@@ -110,7 +110,7 @@ def test_a_step_overlaps_its_copies_with_its_updates(monkeypatch):
     optimizer.step()
     assert backlog == list(range(28, -1, -4))  # Each bucket waited for its own copies only.
     assert param.eq(1).all()  # The host waited for no upload.
-    machine.mark(machine.compute()).force()
+    machine.record_event(machine.current_stream()).force()
     assert param.eq(0).all()
 
 
@@ -139,13 +139,13 @@ def test_device_queues_work_on_its_stream_and_protects_the_memory(monkeypatch):
         yield
         log.append("leave")
 
-    module = types.SimpleNamespace(Stream=lambda device: object(), stream=stream)
+    module = types.SimpleNamespace(Stream=lambda device: object(), stream=stream, set_device=print)
     monkeypatch.setattr(torch, "xpu", module)
-    link = devices.Device(torch.device("xpu", 1))
+    device = devices.Device(torch.device("xpu", 1))
     tensor = types.SimpleNamespace(record_stream=lambda stream: log.append(("record", stream)))
-    link.submit(link.upload, lambda: log.append(torch.is_grad_enabled()), [tensor])
-    assert link.pins and link.upload is not link.download and not link.is_capturing()
-    assert log == [("enter", link.upload), False, "leave", ("record", link.upload)]
+    device.submit(device.upload, lambda: log.append(torch.is_grad_enabled()), [tensor])
+    assert device.pins and device.upload is not device.download and not device.is_capturing()
+    assert log == [("enter", device.upload), False, "leave", ("record", device.upload)]
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda", "xpu"])

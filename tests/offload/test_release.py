@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from hoststep import SGD, Adam, AdamW, Lamb
-from hoststep._placement.offload import buckets, host_gradient
+from hoststep._placement.offload import buckets, gradients
 from hoststep._placement.offload import device as devices
 from tests.distributed.ranks import launch
 from tests.engines import test_trainer
@@ -66,7 +66,7 @@ def test_a_gradient_that_is_kept_keeps_its_values(place):
 
 
 def test_a_gradient_that_is_dropped_is_not_copied(place, monkeypatch):
-    monkeypatch.delattr(host_gradient.HostGradient, "move_out")
+    monkeypatch.delattr(gradients.HostGradient, "move_out")
     params = ones(place, 600, 5)
     optimizer = released(Adam, params, place, max_grad_norm=1.0)
     for _ in range(3):
@@ -287,14 +287,14 @@ def test_hooks_go_with_their_optimizer_and_gradients_outlive_it(place):
 
 @pytest.mark.parametrize("inside", [False, True], ids=["clip_grad_norm_", "max_grad_norm"])
 def test_the_norm_is_summed_on_the_worker_as_the_last_gradients_land(inside, place, monkeypatch):
-    sums, square_sums = queue.Queue(), host_gradient.square_sums
+    sums, square_sums = queue.Queue(), gradients.square_sums
 
     def noted(flats):
         for total in (totals := square_sums(flats)):
             sums.put((threading.current_thread().name, total))
         return totals
 
-    monkeypatch.setattr(host_gradient, "square_sums", noted)
+    monkeypatch.setattr(gradients, "square_sums", noted)
     params = ones(place, 600, 25)
     optimizer = released(Adam, params, place, max_grad_norm=1.0 if inside else None)
     # With CPU weights, clip_grad_norm_ takes torch's own norm.

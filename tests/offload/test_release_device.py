@@ -55,7 +55,7 @@ def test_any_schedule_gives_the_plain_result(schedule, in_backward, options):
     assert torch.equal(found, train(plain, "cpu", False, **options))
 
 
-def test_removing_any_wait_of_a_shipment_breaks_the_result():
+def test_removing_any_wait_of_the_gradient_queue_breaks_the_result():
     models = [(300, 30, 1100), (100,)]  # Only the first is too large to be under way at once.
     right = {sizes: train(plain, "cpu", False, sizes) for sizes in models}
 
@@ -64,7 +64,7 @@ def test_removing_any_wait_of_a_shipment_breaks_the_result():
             found = train(released, strict.PLACE, False, sizes)
         return torch.equal(found, right[sizes]), machine.waits
 
-    waits = {line for line, _ in attempt(models[0], "late")[1] if line.startswith("shipments.py")}
+    waits = {line for line, _ in attempt(models[0], "late")[1] if line.startswith("gradients.py")}
     assert len(waits) == 5 and all(attempt(models[1], schedule)[0] for schedule in SCHEDULES)
     for wait in waits:
         assert not all(attempt(m, s, wait)[0] for s in SCHEDULES for m in models), wait

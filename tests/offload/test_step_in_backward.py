@@ -11,7 +11,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from hoststep import SGD, Adam, AdamW, Lamb
-from hoststep._placement.offload.host_gradient import HostGradient
+from hoststep._placement.offload.gradients import HostGradient
 from hoststep._placement.offload.released import ReleasedGradient
 from hoststep._step import in_backward
 from tests.distributed.ranks import launch

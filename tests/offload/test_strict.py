@@ -19,7 +19,7 @@ def test_work_is_late_until_something_waits():
         host = machine.pinned_bytes(8).view(torch.float32)
         host.copy_(torch.ones(2, device=PLACE) * 3, non_blocking=True)
         assert host.tolist() != [3, 3]
-        machine.mark(machine.compute()).synchronize()
+        machine.record_event(machine.current_stream()).synchronize()
         assert host.tolist() == [3, 3]
 
 
@@ -27,14 +27,14 @@ def test_work_is_late_until_something_waits():
 def test_freed_memory_is_reused_unless_a_stream_was_recorded(recorded):
     with strict.Machine() as machine:
         host, values = machine.pinned_bytes(64).view(torch.float32), [torch.ones(16, device=PLACE)]
-        machine.order(machine.download, machine.compute())
+        machine.wait_stream(machine.download, machine.current_stream())
         machine.submit(
             machine.download, lambda: host.copy_(values[0], non_blocking=True), values * recorded
         )
         values.clear()
         machine.reset_peak()
         assert machine.allocated == 64 * recorded
-        machine.mark(machine.compute()).synchronize()
+        machine.record_event(machine.current_stream()).synchronize()
     assert host.eq(1).all() == recorded
 
 

@@ -1,1 +1,1 @@
-"""Weights on a device, with their state and their update on the host."""
+"""Weights on a device, with their state and their update on the host. Start at pipeline.py."""

@@ -29,6 +29,18 @@ class Memory(NamedTuple):
     tensor: Tensor
     pinned: bool
 
+    def view(self, dtype: torch.dtype) -> "Memory":
+        return Memory(self.tensor.view(dtype), self.pinned)
+
+    def split(self, lengths: int | list[int]) -> list["Memory"]:
+        return [Memory(piece, self.pinned) for piece in torch.split(self.tensor, lengths)]
+
+    def flat(self) -> "Memory":
+        return Memory(self.tensor.as_strided((self.tensor.numel(),), (1,)), self.pinned)
+
+    def shaped(self, layout: buckets.Layout) -> "Memory":
+        return Memory(self.tensor.as_strided(layout.shape, layout.strides), self.pinned)
+
 
 class _Packing(NamedTuple):
     new_slabs: list[int]

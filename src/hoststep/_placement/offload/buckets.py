@@ -1,7 +1,6 @@
-"""Divides tensors into the buckets in which they cross between device and host."""
+"""Divides tensors into buckets: the amounts in which they are copied and updated."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -16,22 +15,21 @@ A bucket's update must take longer than queueing its copies does.
 """
 
 
-class Form(NamedTuple):
-    """What decides a weight's place on the host."""
+class Layout(NamedTuple):
+    """How a weight and its gradient lie on the host: in the weight's order, without gaps."""
 
     shape: torch.Size
     order: Order
     strides: tuple[int, ...]
-    """On the host, where it has no gaps."""
     device: torch.device
     weight_dtype: torch.dtype
     grad_dtype: torch.dtype
 
     @staticmethod
-    def of(weight: Tensor, grad_dtype: torch.dtype) -> "Form":
+    def of(weight: Tensor, grad_dtype: torch.dtype) -> "Layout":
         shape, order = weight.shape, memory_order(weight)
         strides = dense_strides(shape, order)
-        return Form(shape, order, strides, weight.device, weight.dtype, grad_dtype)
+        return Layout(shape, order, strides, weight.device, weight.dtype, grad_dtype)
 
     def fits(self, grad: Tensor) -> bool:
         found = grad.layout, grad.shape, grad.device, grad.dtype
@@ -41,40 +39,34 @@ class Form(NamedTuple):
 class Segment(NamedTuple):
     """Elements `start` to `stop` of a tensor, in its memory order."""
 
-    tensor: int
+    key: int
+    """The id of the weight."""
+    layout: Layout
     start: int
     stop: int
 
 
-@dataclass
-class Unit:
-    """Contiguous on the host: one large tensor, or a bucket of small ones."""
+def divide(layouts: Mapping[int, Layout]) -> list[list[Segment]]:
+    """Lists of whole tensors to lay end to end: one large tensor, or small ones to fill a bucket.
 
-    form: Form
-    """Of its first tensor. The others have the same device and dtypes."""
-    tensors: list[int] = field(default_factory=list)
-    elements: int = 0
-
-
-def divide(forms: Sequence[Form], first: int) -> list[Unit]:
-    """Tensors from `first` on, last first: the order in which backward finishes them."""
-    units: list[Unit] = []
-    filling: dict[tuple[object, ...], Unit] = {}
-    for index, form in reversed(list(enumerate(forms))[first:]):
-        kind, elements = (form.device, form.weight_dtype, form.grad_dtype), form.shape.numel()
-        unit = filling.get(kind)
-        if unit is None or unit.elements + elements > BUCKET_ELEMENTS:
-            units.append(unit := Unit(form))
-            if 2 * elements <= BUCKET_ELEMENTS:  # Biases between large weights share a bucket.
-                filling[kind] = unit
-        unit.tensors.append(index)
-        unit.elements += elements
-    return sorted(units, key=lambda unit: -unit.tensors[-1])
+    The last tensors come first, since backward finishes them first.
+    """
+    found: list[list[Segment]] = []
+    filling: dict[tuple[object, ...], tuple[list[Segment], int]] = {}
+    for key, layout in reversed(list(layouts.items())):
+        kind, elements = layout[3:], layout.shape.numel()
+        members, used = filling.get(kind, ([], 0))
+        if not members or used + elements > BUCKET_ELEMENTS:
+            members, used = [], 0
+            found.append(members)
+        members.append(Segment(key, layout, 0, elements))
+        if len(members) > 1 or 2 * elements <= BUCKET_ELEMENTS:
+            filling[kind] = members, used + elements  # Biases between large weights share a bucket.
+    position = {key: position for position, key in enumerate(layouts)}
+    return sorted(found, key=lambda members: -position[members[-1].key])
 
 
-def segments_of(unit: Unit, forms: Sequence[Form]) -> list[list[Segment]]:
-    """The unit's buckets, in the order of their host memory."""
-    if unit.elements <= BUCKET_ELEMENTS:
-        return [[Segment(index, 0, forms[index].shape.numel()) for index in unit.tensors]]
-    starts = range(0, unit.elements, BUCKET_ELEMENTS)
-    return [[Segment(unit.tensors[0], s, min(s + BUCKET_ELEMENTS, unit.elements))] for s in starts]
+def cut(whole: Segment) -> list[Segment]:
+    """A tensor's segments, each of at most one bucket."""
+    starts, size = range(0, whole.stop or 1, BUCKET_ELEMENTS), BUCKET_ELEMENTS
+    return [whole._replace(start=start, stop=min(start + size, whole.stop)) for start in starts]

@@ -1,69 +1,63 @@
 """An accelerator's streams, through the API that torch's device modules have in common."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from hoststep._placement.offload.courier import Courier
+from hoststep._placement.offload.threads import CopyThread
 
-
-class Event(Protocol):
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
+Stream: TypeAlias = Any
+Event: TypeAlias = Any
 
 
 class Device:
     """Everything that offload asks of a device. On the CPU, work is done at once."""
 
     def __init__(self, device: torch.device) -> None:
-        self.place = device
-        if not hasattr(getattr(torch, device.type, None), "Stream"):
+        module: Any = getattr(torch, device.type, None)
+        if not hasattr(module, "Stream"):
             raise ValueError(f"offload=True needs a device with streams, and {device} has none")
-        module: Any = getattr(torch, device.type)
-        self._module = module
-        self.pins = device.type != "cpu"
-        self.courier = Courier((lambda: module.set_device(device)) if self.pins else None)
-        self.download, self.upload = self._module.Stream(device), self._module.Stream(device)
+        self.torch_device, self._module, self.pins = device, module, device.type != "cpu"
+        self.copy_thread = CopyThread(partial(module.set_device, device) if self.pins else None)
+        self.download, self.upload, self.checksums = (module.Stream(device) for _ in range(3))
 
-    def compute(self) -> Any:
+    def current_stream(self) -> Stream:
         """The stream on which the model runs. In a hook, that is the gradient's stream."""
-        return self._module.current_stream(self.place)
+        return self._module.current_stream(self.torch_device)
 
     def select(self) -> None:
         """For a new thread, which would otherwise open a context on the first device."""
-        self._module.set_device(self.place)
+        self._module.set_device(self.torch_device)
 
     def is_capturing(self) -> bool:
         """Whether work is being recorded into a graph. Only some devices have graphs."""
         return bool(getattr(self._module, "is_current_stream_capturing", bool)())
 
-    def submit(self, stream: Any, work: Callable[[], None], touched: Iterable[Tensor] = ()) -> None:
+    def submit(
+        self, stream: Stream, work: Callable[[], None], touched: Iterable[Tensor] = ()
+    ) -> None:
         """Queues `work`. The memory of `touched` is not reused before it has run.
 
         What `work` allocates belongs to `stream`, so the stream's next work may reuse it at once.
         """
         with self._module.stream(stream), torch.no_grad():
             work()
-        if self.pins:
-            for tensor in touched:
-                tensor.record_stream(stream)
+        for tensor in touched if self.pins else ():
+            tensor.record_stream(stream)
 
-    def order(self, later: Any, earlier: Any) -> None:
-        """What `later` is given from now on runs after all that `earlier` has been given."""
+    def wait_stream(self, later: Stream, earlier: Stream) -> None:
         later.wait_stream(earlier)
 
-    def hold(self, stream: Any, until: Any) -> None:
-        """What `stream` is given from now on runs after the event `until`."""
-        until.wait(stream)
+    def wait_event(self, stream: Stream, event: Event) -> None:
+        event.wait(stream)
 
-    def mark(self, stream: Any) -> Event:
-        """An event that completes with all that `stream` has been given."""
-        event: Any = self._module.Event()
+    def record_event(self, stream: Stream) -> Event:
+        event = self._module.Event()
         event.record(stream)
-        return event  # type: ignore[no-any-return]
+        return event
 
 
 def pinned_bytes(size: int) -> Tensor:

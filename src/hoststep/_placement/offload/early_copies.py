@@ -1,17 +1,17 @@
-"""Sends each bucket of gradients to the host as soon as backward has finished it.
+"""Downloads each bucket of gradients as soon as backward has finished it.
 
 All of this is a guess, made for speed: the step verifies every copy. Hooks run on autograd's
-threads, one for each device, and touch only that device's trains.
+threads, one for each device, and touch only that device's buckets.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from hoststep._placement.offload.buffers import Bucket, Buffer, Buffers, Mirror
 from hoststep._placement.offload.hooks import GradientHooks
-from hoststep._placement.offload.mirrors import Mirrors, Train
 
 _PATIENCE = 3
 """After this many stale copies in a row, as under DDP, they only take up the bus."""
@@ -20,7 +20,7 @@ _RETRY_EVERY = 8
 
 @dataclass
 class _Forecast:
-    """How many gradients a train gets between two steps, so that accumulation copies once."""
+    """How many gradients a bucket gets between two steps, so that accumulation copies it once."""
 
     expected: int = 0
     seen: int = 0
@@ -28,13 +28,13 @@ class _Forecast:
     stale_steps: int = 0
 
     @property
-    def resting(self) -> bool:
+    def paused(self) -> bool:
         return self.stale_steps >= _PATIENCE and self.stale_steps % _RETRY_EVERY != 0
 
     def count_gradient(self) -> bool:
         """Whether it seems to be the last. Twice as many come if GradScaler leaves out a step."""
         self.seen += 1
-        return self.seen in (self.expected, 2 * self.expected) and not self.resting
+        return self.seen in (self.expected, 2 * self.expected) and not self.paused
 
     def learn(self, tensors: int, stale: bool) -> None:
         """One odd step, such as an epoch's last, changes nothing."""
@@ -42,39 +42,38 @@ class _Forecast:
             self.expected = self.seen
         self.expected = self.expected or tensors
         self.seen_before, self.seen = self.seen, 0
-        self.stale_steps = self.stale_steps + 1 if stale or self.resting else 0
+        self.stale_steps = self.stale_steps + 1 if stale or self.paused else 0
 
 
 class EarlyCopies:
-    def __init__(self, mirrors: Mirrors) -> None:
-        self._mirrors = mirrors
-        self._forecasts: dict[Train, _Forecast] = defaultdict(_Forecast)
-        self._hooks = GradientHooks(self._note_gradient)
-        self.paused = False
-        self.sent: list[Train] = []
+    def __init__(self, buffers: Buffers) -> None:
+        self._mirrors = buffers.mirrors
+        self._forecasts: dict[Bucket, _Forecast] = defaultdict(_Forecast)
+        """A tensor with several buckets goes by its first."""
+        self.hooks = GradientHooks(self._count_gradient)
+        self.sent: list[Bucket] = []
         """Since the last step, in the order in which they arrive."""
 
-    def learn(self, tensors: Collection[int], stale: Collection[Train]) -> None:
-        """Called after a step, with the tensors that took part and the copies that were wasted."""
+    def learn(self, stepped: Mapping[int, Mirror], stale: set[Buffer]) -> None:
+        """After a step: the weights whose gradients it downloaded, and the wasted copies."""
         self.sent = []
-        for train in self._mirrors.trains:
-            present = sum(tensor in tensors for tensor in train.tensors)
-            self._forecasts[train].learn(present, train in stale)
-        self._hooks.add(self._mirrors.params[tensor] for tensor in tensors)
+        for first, own in {m.buckets[0]: m.buckets for m in stepped.values()}.items():
+            present = sum(segment.key in stepped for segment in first.segments)
+            self._forecasts[first].learn(present, any(bucket.grads in stale for bucket in own))
+        for forecast in self._forecasts.values():
+            forecast.seen = 0
+        self.hooks.add(mirror.param for mirror in stepped.values())
 
-    def _note_gradient(self, param: Tensor) -> None:
-        if self.paused:
-            return
-        train = self._mirrors.train_of[self._mirrors.numbers[id(param)]]
+    def _count_gradient(self, param: Tensor) -> None:
+        buckets = self._mirrors[id(param)].buckets
+        device, segments = buckets[0].device, buckets[0].segments
         # A graph could not end its capture with another stream at work.
-        if self._forecasts[train].count_gradient() and not train.link.is_capturing():
-            self._send(train)
-
-    def _send(self, train: Train) -> None:
-        mirrors, link = self._mirrors, train.link
-        grads = {n: grad for n in train.tensors if (grad := mirrors.params[n].grad) is not None}
-        if grads and all(type(g) is Tensor and mirrors.forms[n].fits(g) for n, g in grads.items()):
-            link.order(link.download, link.compute())
-            for bucket in train.buckets:
-                bucket.grads.download(mirrors.parts(bucket, grads.get))
-            self.sent.append(train)
+        if not self._forecasts[buckets[0]].count_gradient() or device.is_capturing():
+            return
+        grads = {s.key: g for s in segments if (g := self._mirrors[s.key].param.grad) is not None}
+        fit = (type(g) is Tensor and self._mirrors[k].layout.fits(g) for k, g in grads.items())
+        if grads and all(fit):
+            device.wait_stream(device.download, device.current_stream())
+            for bucket in buckets:
+                bucket.grads.download(bucket.parts(grads))
+            self.sent += buckets

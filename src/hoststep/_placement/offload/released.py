@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from hoststep._placement.offload.host_gradient import HostGradient
+from hoststep._placement.offload.gradients import HostGradient, square_sums_of
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -38,8 +38,10 @@ class ReleasedGradient(Tensor):
 
     @staticmethod
     def of(source: HostGradient, weight: Tensor) -> ReleasedGradient:
-        form = source.form
-        return _wrap(source, weakref.ref(weight), form.shape, form.strides, 0, form.grad_dtype)
+        layout = source.layout
+        return _wrap(
+            source, weakref.ref(weight), layout.shape, layout.strides, 0, layout.grad_dtype
+        )
 
     @property
     def source(self) -> HostGradient:
@@ -49,9 +51,9 @@ class ReleasedGradient(Tensor):
 
     def is_whole(self) -> bool:
         """Whether it is all of its source, as it lies."""
-        form = self.source.form
+        layout = self.source.layout
         found = self.shape, self.stride(), self.storage_offset(), self.dtype
-        return found == (form.shape, form.strides, 0, form.grad_dtype)
+        return found == (layout.shape, layout.strides, 0, layout.grad_dtype)
 
     def _view_of(self, flat: Tensor) -> Tensor:
         values = flat.view(torch.uint8).view(self.dtype) if self.dtype != flat.dtype else flat
@@ -62,7 +64,7 @@ class ReleasedGradient(Tensor):
         return self._view_of(self.source.flat())
 
     def on_device(self) -> Tensor:
-        return self.on_host().to(self.source.link.place, copy=True)
+        return self.on_host().to(self.source.queue.device.torch_device, copy=True)
 
     @property
     def data(self) -> Tensor:
@@ -110,7 +112,7 @@ def _wrap(
     dtype: torch.dtype,
 ) -> ReleasedGradient:
     tensor = Tensor._make_wrapper_subclass(
-        ReleasedGradient, shape, strides, offset, dtype=dtype, device=source.form.device
+        ReleasedGradient, shape, strides, offset, dtype=dtype, device=source.layout.device
     )
     assert isinstance(tensor, ReleasedGradient)
     tensor._source, tensor._weight = source, weight
@@ -127,8 +129,9 @@ def _dispatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     # A collective does not declare what it writes, and may write it later.
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         raise RuntimeError(f"{op} is not supported on {_ADVICE}, and copy_() the result back")
-    if op in (aten.add_.Tensor, aten.copy_.default) and _can_cross(first, args[1], kwargs):
+    if op in (aten.add_.Tensor, aten.copy_.default) and _can_queue(first, args[1], kwargs):
         first.source.receive(args[1], add=family == "add_")
+        first.source.queue.flush_soon()
         return first
     if family == "record_stream":
         return None
@@ -164,19 +167,19 @@ def _is_ordinary(value: object) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, ReleasedGradient)
 
 
-def _can_cross(target: object, grad: object, kwargs: dict[str, Any]) -> bool:
+def _can_queue(target: object, grad: object, kwargs: dict[str, Any]) -> bool:
     return (
         isinstance(target, ReleasedGradient)
         and type(grad) is Tensor
         and kwargs.get("alpha", 1) == 1
         and target.is_whole()
-        and target.source.form.fits(grad)
+        and target.source.layout.fits(grad)
     )
 
 
 def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base, source = args[0], args[0].source
-    flat = torch.empty(source.form.shape.numel(), dtype=source.form.grad_dtype, device="meta")
+    flat = torch.empty(source.layout.shape.numel(), dtype=source.layout.grad_dtype, device="meta")
 
     @torch.inference_mode(False)
     def wrap(view: Tensor) -> Tensor:
@@ -207,13 +210,14 @@ def _has_summed_norm(
     grad: ReleasedGradient, order: float = 2, dim: object = None, keepdim: bool = False
 ) -> bool:
     """CPU weights get torch's own norm, whose bits they would have had."""
-    return (order, dim, keepdim) == (2, None, False) and grad.source.link.pins and grad.is_whole()
+    plain = (order, dim, keepdim) == (2, None, False)
+    return plain and grad.source.queue.device.pins and grad.is_whole()
 
 
 def _norm(grad: ReleasedGradient, dtype: torch.dtype) -> Tensor:
-    norm = math.sqrt(grad.source.square_sum())
+    norm = math.sqrt(square_sums_of([grad.source])[0])
     norm = math.inf if norm > torch.finfo(dtype).max else norm  # `full` would raise.
-    return torch.full((), norm, dtype=dtype, device=grad.source.link.place)
+    return torch.full((), norm, dtype=dtype, device=grad.source.queue.device.torch_device)
 
 
 def _scale(grad: ReleasedGradient, factor: Tensor) -> Tensor:

@@ -1,17 +1,18 @@
-"""The transfer that some weights make to the host and back, for one update.
+"""One update's copies. Buckets come down, are updated and go back up, each overlapping the others.
 
-Buckets come down, are updated and go back up, each overlapping the others.
+No earlier copy is trusted, since a tensor can be written without a trace: a checksum on the device
+decides whether the host's buffer is current. Released gradients are on their way already.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from hoststep._backends import sparing_a_core
-from hoststep._placement.offload.fetch import Fetch
-from hoststep._placement.offload.host_gradient import HostGradient, square_sums_of
-from hoststep._placement.offload.mirrors import Mirrors, Train
+from hoststep._placement.offload.buffers import Bucket, Buffer, Mirror
+from hoststep._placement.offload.gradients import HostGradient, square_sums_of
+from hoststep._placement.offload.staging import Parts
 
 
 class Piece(NamedTuple):
@@ -23,44 +24,81 @@ class Piece(NamedTuple):
 
 
 class Transfer:
-    """Making one queues its downloads, behind all that the current stream has been given."""
+    """Making one queues its downloads and checksums, behind the current stream's work."""
 
     def __init__(
         self,
-        mirrors: Mirrors,
-        grads: dict[int, Tensor],
-        released: dict[int, HostGradient] | None,
-        sent_early: Sequence[Train],
+        mirrors: Mapping[int, Mirror],
+        grads: Mapping[int, Tensor],
+        released: Mapping[int, HostGradient],
+        sent_early: Iterable[Bucket],
     ) -> None:
-        """`grads` are on the device, unless they are `released`. Both go by number."""
+        """All go by the weight's id. A bucket has its gradients in `grads`, or else `released`."""
         self.mirrors, self.released = mirrors, released
-        self._weights = {tensor: mirrors.params[tensor] for tensor in grads}
-        """A weight without a gradient is neither read nor written, and is zeros on the host."""
-        active = {mirrors.train_of[tensor] for tensor in grads}
-        trains = [t for t in dict.fromkeys([*sent_early, *mirrors.trains]) if t in active]
-        self._fetch = Fetch(mirrors, trains, self._weights.get, grads.get, released)
-        self.tensors, self.stale = set(grads), self._fetch.stale
+        self._weights = {key: mirror.param for key, mirror in mirrors.items()}
+        """A bucket's other weights are neither read nor written, and are zeros on the host."""
+        active = {bucket for mirror in mirrors.values() for bucket in mirror.buckets}
+        in_order = *sent_early, *sorted(active, key=lambda bucket: bucket.number)
+        self.buckets = [bucket for bucket in dict.fromkeys(in_order) if bucket in active]
+        self._devices = list(dict.fromkeys(bucket.device for bucket in self.buckets))
+        self._unverified: dict[Buffer, Parts] = {}
+        self.stale: set[Buffer] = set()
+        """The buffers that had to be copied again."""
+        for device in self._devices:
+            device.wait_stream(device.download, device.current_stream())
+            device.wait_stream(device.checksums, device.current_stream())
+        for bucket in self.buckets:
+            self._refresh(bucket.weights, bucket.parts(self._weights))
+            if any(segment.key in grads for segment in bucket.segments):
+                self._refresh(bucket.grads, bucket.parts(grads))
 
-    def _number(self, weight: Tensor) -> int:
-        return self.mirrors.numbers[id(weight)]
+    def _refresh(self, buffer: Buffer, parts: Parts) -> None:
+        if buffer.filled:
+            self._unverified[buffer] = parts
+        buffer.in_background(buffer.check if buffer.filled else buffer.download, parts)
 
-    def on_host(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """The tensors that will hold it and its gradient."""
-        tensor = self._number(weight)
-        return self.mirrors.weights[tensor], self.mirrors.grads[tensor]
+    def _verify(self, buffer: Buffer) -> None:
+        if (parts := self._unverified.pop(buffer, None)) and not buffer.is_current():
+            buffer.in_background(buffer.download, parts)
+            self.stale.add(buffer)
+
+    def _look_ahead(self) -> None:
+        """Starts the downloads of later buckets whose checksums have shown a change already."""
+        while self._unverified and (buffer := next(iter(self._unverified))).is_checked():
+            self._verify(buffer)
+
+    def _wait_for(self, bucket: Bucket) -> None:
+        """Waits until the host holds the bucket.
+
+        Its checksum or download came after the model's work. So when the upload starts, nothing
+        still reads the old weights, and the last step's upload from this buffer has ended.
+        """
+        self._verify(bucket.weights)
+        self._verify(bucket.grads)
+        self._look_ahead()
+        bucket.weights.wait()
+        bucket.grads.wait()
+        for segment in bucket.segments:
+            if gradient := self.released.get(segment.key):
+                gradient.wait(segment.start)
+        self._look_ahead()
+
+    def wait_for_all(self) -> None:
+        """Waits until every weight and gradient is on the host."""
+        for bucket in self.buckets:
+            self._wait_for(bucket)
 
     def await_gradients(self, weights: Sequence[Tensor]) -> list[float] | None:
-        """Until all are on the host. Released ones come with their sums of squares."""
-        if self.released is not None:
-            return square_sums_of([self.released[self._number(weight)] for weight in weights])
+        """Waits until they are on the host. If all are released, gives their sums of squares."""
+        if len(self.released) == len(self.mirrors):
+            return square_sums_of([self.released[id(weight)] for weight in weights])
         self.wait_for_all()
         return None
 
-    def wait_for_all(self) -> None:
-        """Until every weight and gradient is on the host."""
-        for train in self._fetch.trains:
-            for bucket in train.buckets:
-                self._fetch.wait_for(bucket)
+    def on_host(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The tensors that will hold it and its gradient."""
+        mirror = self.mirrors[id(weight)]
+        return mirror.weight.tensor, mirror.grad.tensor
 
     @sparing_a_core()
     def update(self, run: Callable[[list[Piece]], None], whole: Container[int]) -> None:
@@ -69,35 +107,30 @@ class Transfer:
         A weight whose id is in `whole` comes in one piece. If `run` raises, what it has written
         is still sent back. This returns while the last uploads are under way, on any thread.
         """
-        for train in self._fetch.trains:
-            divisible = id(self.mirrors.params[train.tensors[0]]) not in whole
-            for together in [[b] for b in train.buckets] if divisible else [train.buckets]:
+        for last in self.buckets:
+            self._wait_for(last)
+            last.weights.filled = False
+            present = [segment for segment in last.segments if segment.key in self.mirrors]
+            key = present[0].key
+            together = self.mirrors[key].buckets if key in whole else [last]
+            if last is not together[-1]:
+                continue
+            start = together[0].segments[0].start
+            try:
+                run([Piece(self.mirrors[s.key].param, start, s.stop) for s in present])
+            finally:
                 for bucket in together:
-                    self._fetch.wait_for(bucket)
-                    bucket.weights.filled = False
-                ends = zip(together[0].segments, together[-1].segments, strict=True)
-                try:
-                    run(
-                        [
-                            Piece(self._weights[first.tensor], first.start, last.stop)
-                            for first, last in ends
-                            if first.tensor in self._weights
-                        ]
-                    )
-                finally:
-                    for bucket in together:
-                        parts = self.mirrors.parts(bucket, self._weights.get)
-                        bucket.weights.by_courier(bucket.weights.upload, parts)
+                    bucket.weights.in_background(bucket.weights.upload, bucket.parts(self._weights))
 
     def select_device(self) -> None:
         """For a thread of our own."""
-        for train in self._fetch.trains[:1]:
-            train.link.select()
+        for device in self._devices[:1]:
+            device.select()
 
     def end(self) -> None:
         """Makes the current stream wait for the new weights."""
-        for link in {train.link for train in self._fetch.trains}:
+        for device in self._devices:
             try:
-                link.courier.settle()
+                device.copy_thread.join()
             finally:
-                link.order(link.compute(), link.upload)
+                device.wait_stream(device.current_stream(), device.upload)

@@ -1,8 +1,7 @@
-"""Moves one bucket between device and host, and takes its checksum on the device.
+"""Copies one bucket between device and host, through a staging tensor on the device.
 
-A bucket crosses through a snapshot on the device. So its checksum describes exactly the bytes
-that crossed, even if the tensors are being written at the time. A released gradient crosses through
-a snapshot too, and needs no checksum.
+The checksum is taken of the staging tensor. So it describes exactly the bytes that were copied,
+even if the bucket's tensors are being written at the time.
 """
 
 import math
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from hoststep._placement.offload import buckets
 from hoststep._placement.offload.arena import Memory
-from hoststep._placement.offload.buckets import Form, Segment
+from hoststep._placement.offload.buckets import Segment
 
-Parts = Sequence[tuple[Segment, Form, Tensor | None]]
+Parts = Sequence[tuple[Segment, Tensor | None]]
 """A bucket's segments, each with its tensor on the device. An absent one counts as zeros."""
 
 _ROW_WORDS = 1024
@@ -41,17 +40,17 @@ def _views(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
 
 
 def _pair(values: Tensor, parts: Parts) -> tuple[list[Tensor], list[Tensor]]:
-    """Matching views of a snapshot and of the tensors that are present."""
+    """Matching views of a staging tensor and of the tensors that are present."""
     staged, own, offset = [], [], 0
-    for (_, start, stop), form, tensor in parts:
+    for (_, layout, start, stop), tensor in parts:
         if tensor is None:
             offset += stop - start
-        elif stop - start == form.shape.numel():
-            staged.append(values.as_strided(form.shape, form.strides, offset))
+        elif stop - start == layout.shape.numel():
+            staged.append(values.as_strided(layout.shape, layout.strides, offset))
             own.append(tensor)
             offset += stop - start
         else:
-            for view in _views(tensor.detach().permute(form.order), start, stop):
+            for view in _views(tensor.detach().permute(layout.order), start, stop):
                 staged.append(values[offset : offset + view.numel()].view(view.shape))
                 own.append(view)
                 offset += view.numel()
@@ -66,7 +65,7 @@ def _first(count: int, tensor: Tensor) -> Tensor:
     return tensor if count >= tensor.shape[0] else tensor[:count]
 
 
-class Crossing:
+class Staging:
     """Each method only queues work on the current stream, if the host's memory is pinned."""
 
     def __init__(self, device: torch.device) -> None:
@@ -76,7 +75,7 @@ class Crossing:
         odd.random_(generator=torch.Generator("cpu").manual_seed(0)).bitwise_or_(1)
         # A blocking copy, so every stream may read these.
         self._of_columns, self._of_rows = odd.to(device).split([_ROW_WORDS, most_rows])
-        # Their 64-bit products are as large as a bucket of 16-bit values.
+        # This many rows' 64-bit products take the memory of a bucket of 16-bit values.
         self._rows_at_once = _rows(buckets.BUCKET_ELEMENTS)
 
     def _room(self, rows: int, most_rows: int, dtype: torch.dtype) -> Tensor:
@@ -108,7 +107,7 @@ class Crossing:
 
     def read(self, parts: Parts, host: Memory, checksum: Memory, copy: bool) -> None:
         """Takes the tensors' checksum, and with `copy` their values."""
-        words, values = self._room_for(host.tensor, any(part[2] is None for part in parts))
+        words, values = self._room_for(host.tensor, any(part[1] is None for part in parts))
         staged, own = _pair(values, parts)
         if staged:
             torch._foreach_copy_(staged, own)
@@ -125,20 +124,23 @@ class Crossing:
             torch._foreach_copy_(own, staged)
         self._checksum(words, checksum)
 
-    def snapshot(self, segment: Segment, form: Form, grad: Tensor) -> Tensor:
-        """A copy on the device of a part of `grad`, in the order of the host's memory."""
-        if segment.stop - segment.start == grad.numel() and grad.stride() == form.strides:
-            return grad.clone().as_strided((segment.stop,), (1,))
-        values = torch.empty(segment.stop - segment.start, dtype=grad.dtype, device=self._device)
-        for staged, own in zip(*_pair(values, [(segment, form, grad)]), strict=True):
-            staged.copy_(own)
-        return values
+    def snapshot(self, segment: Segment, grad: Tensor) -> Tensor:
+        """A copy on the device of a segment of `grad`, laid out as it is on the host."""
+        _, layout, start, stop = segment
+        whole = stop - start == grad.numel()
+        if whole and grad.stride() == layout.strides:
+            return grad.clone()
+        values = torch.empty(stop - start, dtype=grad.dtype, device=self._device)
+        torch._foreach_copy_(*_pair(values, [(segment, grad)]))
+        return values.as_strided(layout.shape, layout.strides) if whole else values
 
-    def add_host(self, snapshot: Tensor, host: Memory) -> None:
+    def add_host(self, copies: Sequence[tuple[Tensor, Memory]]) -> None:
         """Adds on the device, so that the sum has the bits that autograd would give it."""
-        earlier = self._room_for(host.tensor, zeroed=False)[1]
-        earlier.copy_(host.tensor, non_blocking=host.pinned)
-        torch.add(earlier, snapshot, out=snapshot)
+        for snapshot, (host, pinned) in copies:
+            earlier = self._room_for(host, zeroed=False)[1].as_strided(host.shape, host.stride())
+            torch.add(earlier.copy_(host, non_blocking=pinned), snapshot, out=snapshot)
 
-    def land(self, snapshot: Tensor, host: Memory) -> None:
-        host.tensor.copy_(snapshot, non_blocking=host.pinned)
+    def download(self, copies: Sequence[tuple[Tensor, Memory]]) -> None:
+        snapshots, hosts = zip(*copies, strict=True)
+        pinned = all(host.pinned for host in hosts if host.tensor.numel())
+        torch._foreach_copy_([host.tensor for host in hosts], snapshots, non_blocking=pinned)
