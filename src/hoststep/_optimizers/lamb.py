@@ -24,7 +24,10 @@ def _bounds(value: Any) -> tuple[float, float]:
 
 def trust_ratio(weight: Tensor, direction: Tensor, low: float, high: float) -> Tensor:
     size, length = weight.norm(), direction.norm()
-    return torch.where((size == 0) | (length == 0), 1.0, (size / length).clamp(low, high))
+    # Once gradients stop, the direction dwindles until the ratio would overflow. The limit leaves
+    # room for the learning rate.
+    ratio = (size / length).clamp(low, high).clamp(max=torch.finfo(weight.dtype).max / 2**16)
+    return torch.where((size == 0) | (length == 0), 1.0, ratio)
 
 
 @builtin(AVERAGES, {"trust_bounds": optional(_bounds)})
