@@ -1,7 +1,6 @@
 """Adafactor's other recipes, and runs whose gradients stop."""
 
 import pytest
-import torch
 
 import hoststep
 from tests.optim.catalogue import (
