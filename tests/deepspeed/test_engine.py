@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, STEPS, run_suite
+from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, REFUSED, STEPS, run_suite
 from tests.ranks import run_to_the_end
 from tests.tools import needs_libaio
 
@@ -144,9 +144,8 @@ def test_fused_lamb_refuses_fsdp2s_shards(two_ranks):
 
 
 def test_fsdp1s_flat_shards_are_refused_too(two_ranks):
-    for name in ("Lamb", "FusedLamb", "max_grad_norm", "skip_nonfinite"):
+    for name in REFUSED:
         assert_refused(two_ranks[f"fsdp1 {name}"], name, "fully_shard")
-    assert not any(seen["message"] for seen in two_ranks["fsdp1 undo"])
 
 
 @pytest.mark.parametrize(

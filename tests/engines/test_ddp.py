@@ -105,7 +105,8 @@ def _zero_refuses(option, value):
 
 
 @pytest.mark.parametrize(
-    ("option", "value"), [("max_grad_norm", 1.0), ("skip_nonfinite", True), ("undo", True)]
+    ("option", "value"),
+    [("max_grad_norm", 1.0), ("skip_nonfinite", True), ("undo", True), ("ema_decay", 0.5)],
 )
 def test_zero_refuses_what_would_see_only_one_ranks_parameters(ranks, option, value):
     ranks.run(2, _zero_refuses, option, value)
