@@ -1,7 +1,12 @@
 """`ema_decay`. The shared contracts cover resuming, skipping, rolling back and offload with it."""
 
+import copy
+import pickle
+import threading
+
 import pytest
 import torch
+from torch import nn
 
 import hoststep
 from tests.optim.catalogue import (
@@ -117,17 +122,201 @@ def test_applying_it_leaves_training_as_it_was(dtype, offload):
     assert snapshot(train(watched, [2])) == snapshot(train(alone, [2]))
 
 
-def test_what_would_be_lost_is_refused_while_it_is_applied():
+def test_what_would_be_lost_or_saved_wrongly_is_refused_while_it_is_applied():
     optimizer = train(hoststep.SGD(matrices(), ema_decay=0.5, undo=True), [0])
+    saved = optimizer.state_dict()
     with optimizer.ema_applied():
-        for action in (optimizer.step, optimizer.rollback, optimizer.ema_applied().__enter__):
+        for action in (
+            optimizer.step,
+            optimizer.rollback,
+            optimizer.ema_applied().__enter__,
+            optimizer.step_in_backward().__enter__,
+            optimizer.state_dict,
+            optimizer.master_weights,
+            optimizer.share_memory,
+            lambda: optimizer.load_state_dict(saved),
+            lambda: copy.deepcopy(optimizer),
+            lambda: pickle.dumps(optimizer),
+        ):
             with refused(optimizer, r"inside ema_applied\(\)"):
                 action()
     optimizer.rollback()
     assert not optimizer.state
 
 
-@over("decay", -0.1, 1.1, float("nan"), "0.5")
+def test_another_thread_saves_once_the_block_has_ended():
+    layer, optimizer = stepped_layer()
+    seen = []
+    saver = threading.Thread(target=lambda: seen.append(copy.deepcopy(optimizer)))
+    with optimizer.ema_applied(layer):
+        saver.start()
+        saver.join(0.05)
+    saver.join()
+    assert parameters(seen[0])[0] == 1
+
+
+def stepped_layer(start=0.0, **options):
+    """SGD has taken its weight from `start` to one more, so the average lies halfway."""
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(layer.weight, start)
+    optimizer = hoststep.SGD(layer.parameters(), lr=1, ema_decay=0.5, **options)
+    layer.weight.grad = torch.full((1, 1), -1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return layer, optimizer
+
+
+def batch_normed(**options):
+    """Trained for two steps. It has a frozen weight, and a buffer that cannot be written."""
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    model[2].weight.requires_grad_(False)
+    model.register_buffer("spread", torch.rand(1).expand(5))
+    trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = hoststep.AdamW(trained, lr=0.1, ema_decay=0.5, **options)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(torch.randn(8, 3)).square().mean().backward()
+        optimizer.step()
+    return model, optimizer
+
+
+def _swapping(model):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.half().float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def _zeros_like_state(model):
+    return {key: torch.zeros_like(value) for key, value in model.state_dict().items()}
+
+
+def _cast_in_inference_mode(model):
+    with torch.inference_mode():
+        model.half()
+
+
+CHANGES = {
+    "cast and back": lambda model: model.half().float(),
+    "cast": lambda model: model.bfloat16(),
+    "cast in inference mode": _cast_in_inference_mode,
+    "cast by swapping": _swapping,
+    "moved": lambda model: model.to("meta"),
+    "loaded": lambda model: model[:2].load_state_dict(_zeros_like_state(model[:2])),
+    "assigned": lambda model: model.load_state_dict(_zeros_like_state(model), assign=True),
+    "run": lambda model: model(torch.randn(8, 3)),
+}
+
+
+@over("change", *CHANGES)
+def test_whatever_is_done_to_the_model_ends_with_the_block(change):
+    def everything(model):
+        tensors = [*model.parameters(), *model.buffers()]
+        grads = [param.grad for param in model.parameters()]
+        return bits([tensors, grads]), [(id(t), t.data_ptr()) for t in tensors]
+
+    model, optimizer = batch_normed()
+    twin_model, twin = copy.deepcopy((model, optimizer))
+    before = everything(model)
+    with optimizer.ema_applied(model):
+        CHANGES[change](model)
+    assert everything(model) == before
+    for each_model, each in ((model, optimizer), (twin_model, twin)):
+        each.zero_grad()
+        each_model(torch.arange(6.0).view(2, 3)).square().mean().backward()
+        each.step()
+    assert snapshot(optimizer) == snapshot(twin)
+
+
+def test_a_cast_ends_with_the_block_without_the_model_too():
+    layer, optimizer = stepped_layer(1e-4)
+    own = bits(layer.weight)
+    with optimizer.ema_applied():
+        layer.half().float()
+    assert bits(layer.weight) == own
+
+
+def test_batchnorms_statistics_are_the_averages_only_inside():
+    layer = nn.BatchNorm1d(1)
+    optimizer = hoststep.SGD(layer.parameters(), ema_decay=0.5)
+    with optimizer.ema_applied(layer):
+        torch.optim.swa_utils.update_bn([torch.tensor([[4.0], [6.0]])], layer)
+        exported = copy.deepcopy(layer)
+        assert layer.running_mean == 5
+    assert (layer.running_mean, layer.num_batches_tracked, exported.running_mean) == (0, 0, 5)
+
+
+@over("mode", torch.enable_grad, torch.no_grad, torch.inference_mode)
+def test_the_block_runs_in_any_mode_and_views_of_the_weights_follow(mode):
+    layer, optimizer = stepped_layer()
+    view = layer.weight.detach().t()
+    with mode(), optimizer.ema_applied(layer):
+        assert view == layer(torch.ones(1)) == 0.5
+    layer(torch.ones(1)).backward()
+    optimizer.step()
+    assert view == 0
+
+
+def test_two_optimizers_lend_to_one_model():
+    (first, one), (second, other) = stepped_layer(), stepped_layer(2.0)
+    model = nn.Sequential(first, second)
+    with one.ema_applied(model), other.ema_applied(model):
+        assert model(torch.ones(1)) == 0.5 * 2.5
+    assert model(torch.ones(1)) == 3
+
+
+def test_autocast_casts_anew_after_each_change():
+    layer, optimizer = stepped_layer(undo=True)
+    with torch.autocast("cpu", BF16):
+        seen = [layer(torch.ones(1))]
+        with optimizer.ema_applied():
+            seen.append(layer(torch.ones(1)))
+        seen.append(layer(torch.ones(1)))
+        optimizer.rollback()
+        seen.append(layer(torch.ones(1)))
+    assert torch.cat(seen).tolist() == [1, 0.5, 1, 0]
+
+
+@over("offload", False, True)
+def test_the_average_as_a_teacher(offload):
+    layer, optimizer = stepped_layer(offload=offload)
+    student = layer.weight * layer.weight
+    with optimizer.ema_applied(), torch.no_grad():
+        teacher = layer.weight * layer.weight
+    (student - teacher).square().backward()
+    assert layer.weight.grad == 3
+
+
+def test_autograd_refuses_a_backward_through_weights_that_it_did_not_see():
+    layer, optimizer = stepped_layer()
+    outside = layer.weight * layer.weight
+    with optimizer.ema_applied():
+        inside = layer.weight * layer.weight
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            outside.backward()
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            inside.backward(retain_graph=True)
+        train(optimizer, [0])
+
+
+def test_a_weight_freed_inside_the_block_raises_once_the_others_are_back():
+    optimizer = train(hoststep.SGD(matrices(), lr=1, ema_decay=0.5), [0])
+    freed, other = parameters(optimizer)
+    own = bits(other)
+    with pytest.raises(ValueError, match="freed"), optimizer.ema_applied():
+        freed.untyped_storage().resize_(0)
+    assert bits(other) == own
+
+
+def test_the_model_must_be_a_module():
+    layer, optimizer = stepped_layer()
+    with refused(optimizer, "takes the model itself"):
+        optimizer.ema_applied(layer.parameters()).__enter__()
+
+
+@over("decay", -0.1, 1.1, float("nan"), "half")
 def test_a_decay_outside_0_to_1_is_refused(decay):
     with pytest.raises(ValueError, match="ema_decay"):
         hoststep.SGD([weight([1.0])], ema_decay=decay)

@@ -1,0 +1,102 @@
+"""FSDP2 keeps weights gathered after a forward. The average and a rollback must reach them."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import hoststep
+from tests.engines.training import (
+    BF16,
+    assert_close,
+    assert_equal,
+    loss_on,
+    make_model,
+    mesh,
+    shard,
+    snapshot,
+    train,
+    whole,
+)
+
+
+def _halved():
+    """One step has taken its weight from 1 to 0.5."""
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.ones_(model.weight)
+    fully_shard(model, mesh=mesh())
+    optimizer = hoststep.SGD(model.parameters(), lr=0.5, ema_decay=0.5, undo=True)
+    (model(torch.ones(1)).square() / 2).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return model, optimizer
+
+
+@torch.no_grad()
+def _evaluate(model):
+    return model(torch.ones(1)).item()
+
+
+def _the_case(with_model, prefetch):
+    model, optimizer = _halved()
+    bystander, _ = _halved()
+    assert _evaluate(model) == _evaluate(bystander) == 0.5
+    if prefetch:
+        model.reshard()
+        model.unshard(async_op=True)
+    with optimizer.ema_applied(model if with_model else None):
+        assert _evaluate(model) == 0.75
+    assert type(bystander.weight) is nn.Parameter  # It is still gathered.
+    assert _evaluate(model) == 0.5
+    optimizer.rollback()
+    assert _evaluate(model) == 1
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_forward_sees_the_average_then_the_weights_then_the_rollback(ranks, size):
+    for with_model, prefetch in [(True, False), (False, False), (False, True)]:
+        ranks.run(size, _the_case, with_model, prefetch)
+
+
+def _teacher(model, optimizer):
+    student = loss_on(model, 2, dist.get_rank())
+    with optimizer.ema_applied(model), torch.no_grad():
+        loss_on(model, 7, 0)
+    student.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _cast(model, optimizer):
+    with optimizer.ema_applied(model), torch.no_grad():
+        loss_on(model, 7, 0)
+        model.half()
+    train(model, optimizer, [2])
+
+
+def _training_goes_on(interlude, options):
+    def started():
+        model = shard(make_model(), **options)
+        optimizer = hoststep.AdamW(model.parameters(), lr=0.1, ema_decay=0.5)
+        train(model, optimizer, range(2))
+        return model, optimizer
+
+    (model, optimizer), undisturbed = started(), started()
+    interlude(model, optimizer)
+    train(model, optimizer, [3])
+    train(*undisturbed, [2, 3])
+    assert_equal(snapshot(optimizer), snapshot(undisturbed[1]))
+    if "mp_policy" not in options:
+        plain = make_model()
+        for param, average in zip(plain.parameters(), optimizer.ema_weights(), strict=True):
+            param.data = whole(average)
+        with optimizer.ema_applied(), torch.no_grad():
+            assert_close(loss_on(model, 9, 0), loss_on(plain, 9, 0))
+
+
+@pytest.mark.parametrize("interlude", [_teacher, _cast])
+def test_training_goes_on_as_if_the_average_had_not_been_applied(ranks, interlude):
+    mixed = {"mp_policy": MixedPrecisionPolicy(BF16)}
+    for options in ({}, {"reshard_after_forward": False}, mixed):
+        ranks.run(2, _training_goes_on, interlude, options)
