@@ -92,3 +92,12 @@ def test_the_norm_and_the_master_weights_are_behind_the_wrapper():
     for master, weight in zip(wrapper.optimizer.master_weights(), model.parameters(), strict=True):
         torch.testing.assert_close(master, weight.detach().float(), rtol=2**-8, atol=0)
         assert not torch.equal(master, weight.float())
+
+
+def test_preparing_a_resumed_optimizer_leaves_its_state_on_the_host():
+    """The meta device stands for the GPU that Accelerate would move it to."""
+    run = _prepare(offload=True, state_dtype=INT8)
+    before, optimizer = _train(run, range(2)), run[2].optimizer
+    accelerate.state.PartialState().device = run[0].state.device = torch.device("meta")
+    assert_equal(snapshot(run[0].prepare_optimizer(optimizer)), before)
+    assert type(accelerate.optimizer.AcceleratedOptimizer(optimizer).state_dict()["state"]) is dict

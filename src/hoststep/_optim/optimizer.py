@@ -3,7 +3,8 @@
 from hoststep._optim.average import Averaging
 from hoststep._optim.checkpoints import Checkpointing
 from hoststep._optim.in_backward import SteppingInBackward
+from hoststep._optim.wrappers import Wrappable
 
 
-class HostOptimizer(Averaging, Checkpointing, SteppingInBackward):
+class HostOptimizer(Wrappable, Averaging, Checkpointing, SteppingInBackward):
     """`hoststep.optimizer` makes its subclasses."""
