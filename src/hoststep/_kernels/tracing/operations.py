@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,26 +14,19 @@ from hoststep._ir import (
     F64,
     Value,
     constant,
-    libm,
     maximum,
     minimum,
     select,
     sqrt,
 )
-from hoststep._kernels.tracing.traced import OPERATIONS, RuleError, Run, Traced, named
-
-_LARGEST_POWER = 64
+from hoststep._kernels.tracing.traced import OPERATIONS, RuleError, Traced, named, run_of
 
 
-def _run_of(*operands: Any) -> Run:
-    return next(operand.run for operand in operands if isinstance(operand, Traced))
+def apply(function: Callable[..., Value], *operands: Any, conditions: int = 0) -> Traced:
+    return run_of(*operands).apply(function, *operands, conditions=conditions)
 
 
-def _apply(function: Callable[..., Value], *operands: Any, conditions: int = 0) -> Traced:
-    return _run_of(*operands).apply(function, *operands, conditions=conditions)
-
-
-def _is_number(operand: Any) -> bool:
+def is_number(operand: Any) -> bool:
     return not isinstance(operand, Traced) or operand.dims is None
 
 
@@ -77,64 +70,38 @@ _LOGICAL: dict[str, Callable[..., Value]] = {
     "logical_xor": operator.xor,
     "logical_not": _not,
 }
-OPERATIONS |= {name: partial(_apply, function) for name, function in _ELEMENTWISE.items()}
-OPERATIONS |= {name: partial(_apply, f, conditions=2) for name, f in _LOGICAL.items()}
-
-
-def of_numbers(function: str, *operands: Any) -> Traced:
-    """A function of C's maths library."""
-    if not all(map(_is_number, operands)):
-        raise RuleError(
-            f"{function} of a tensor is not supported in a rule, only of options and state.step; "
-            "move it into a function decorated with hoststep.torch_call"
-        )
-    return _apply(partial(libm, function), *operands)
-
-
-_POWERS = "exp", "expm1", "log", "log1p", "log2", "log10"
-OF_NUMBERS = *_POWERS, "sin", "cos", "tan", "tanh", "atan", "atan2", "erf", "floor", "ceil", "trunc"
-OPERATIONS |= {name: partial(of_numbers, name) for name in OF_NUMBERS}
-
-
-@named("floor_divide")
-def _floor_divide(input: Any, other: Any) -> Any:
-    return of_numbers("floor", (input - _remainder(input, other)) / other + 0.5)
-
-
-@named("remainder")
-def _remainder(input: Any, other: Any) -> Any:
-    rest = of_numbers("fmod", input, other)
-    return _where(rest * other < 0, rest + other, rest)
+OPERATIONS |= {name: partial(apply, function) for name, function in _ELEMENTWISE.items()}
+OPERATIONS |= {name: partial(apply, f, conditions=2) for name, f in _LOGICAL.items()}
 
 
 def _are_masks(*operands: Any) -> bool:
-    return not any(map(_is_number, operands)) and all(x.value.type is BOOL for x in operands)
+    return not any(map(is_number, operands)) and all(x.value.type is BOOL for x in operands)
 
 
 @named("mul")
 def _mul(input: Any, other: Any) -> Any:
-    return input & other if _are_masks(input, other) else _apply(operator.mul, input, other)
+    return input & other if _are_masks(input, other) else apply(operator.mul, input, other)
 
 
 @named("add")
 def _add(input: Any, other: Any, *, alpha: Any = None) -> Any:
     if _are_masks(input, other):
         return input | other
-    return _apply(operator.add, input, other if alpha is None else alpha * other)
+    return apply(operator.add, input, other if alpha is None else alpha * other)
 
 
 @named("sub")
 def _sub(input: Any, other: Any, *, alpha: Any = None) -> Traced:
-    return _apply(operator.sub, input, other if alpha is None else alpha * other)
+    return apply(operator.sub, input, other if alpha is None else alpha * other)
 
 
 @named("div")
 def _div(input: Any, other: Any, *, rounding_mode: None = None) -> Traced:
     if rounding_mode is not None:
         raise RuleError("a rule cannot round a quotient; leave out rounding_mode")
-    if _is_number(other) and not _is_number(input) and input.dims:  # As torch does on a GPU.
-        return _apply(operator.mul, input, input.run.apply(operator.truediv, 1.0, other))
-    return _apply(operator.truediv, input, other)
+    if is_number(other) and not is_number(input) and input.dims:  # As torch does on a GPU.
+        return apply(operator.mul, input, input.run.apply(operator.truediv, 1.0, other))
+    return apply(operator.truediv, input, other)
 
 
 @named("addcmul")
@@ -147,64 +114,43 @@ def _addcdiv(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
     return input + value * tensor1 / tensor2
 
 
-@named("pow")
-def _pow(input: Any, exponent: Any) -> Any:
-    if isinstance(exponent, torch.Tensor):
-        exponent = float(exponent)
-    if not isinstance(exponent, Traced) and exponent == 0.5:
-        return input.sqrt()
-    if _is_number(input) and _is_number(exponent):
-        return of_numbers("pow", input, exponent)
-    if isinstance(exponent, Traced) or abs(exponent) > _LARGEST_POWER or exponent * 4 % 1:
-        raise RuleError(
-            "a tensor's exponent must be a literal multiple of 0.25, as in x**2 or x**-0.5; "
-            "move any other power into a function decorated with hoststep.torch_call"
-        )
-    whole, quarters = divmod(int(abs(exponent) * 4), 4)
-    factors = (
-        [input] * whole + [input.sqrt()] * (quarters // 2) + [input.sqrt().sqrt()] * (quarters % 2)
-    )
-    power = reduce(operator.mul, factors).clone() if factors else _full_like(_to(input), 1.0)
-    return power.reciprocal() if exponent < 0 else power
-
-
 @named("where")
-def _where(condition: Any, input: Any, other: Any) -> Traced:
-    return _apply(select, condition, input, other, conditions=1)
+def where(condition: Any, input: Any, other: Any) -> Traced:
+    return apply(select, condition, input, other, conditions=1)
 
 
 @named("Tensor.where")
 def _where_method(input: Any, condition: Any, other: Any) -> Traced:
-    return _where(condition, input, other)
+    return where(condition, input, other)
 
 
 @named("nan_to_num")
 def _nan_to_num(input: Traced, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Traced:
     largest = torch.finfo(input.dtype).max
-    result = _where(input.isnan(), 0.0 if nan is None else nan, input)
-    result = _where(input == math.inf, largest if posinf is None else posinf, result)
-    return _where(input == -math.inf, -largest if neginf is None else neginf, result)
+    result = where(input.isnan(), 0.0 if nan is None else nan, input)
+    result = where(input == math.inf, largest if posinf is None else posinf, result)
+    return where(input == -math.inf, -largest if neginf is None else neginf, result)
 
 
 @named("masked_fill")
 def _masked_fill(input: Any, mask: Any, value: Any) -> Traced:
-    return _where(mask, value, input)
+    return where(mask, value, input)
 
 
 @named("lerp")
 def _lerp(input: Any, end: Any, weight: Any) -> Any:
     """From the nearer end, as torch's, so that both ends are exact."""
-    weight = _run_of(input, end, weight).take(weight)
+    weight = run_of(input, end, weight).take(weight)
     near = abs(weight) < 0.5
-    return _where(near, input, end) + _where(near, weight, weight - 1) * (end - input)
+    return where(near, input, end) + where(near, weight, weight - 1) * (end - input)
 
 
 def _bound(keep: Callable[[Value, Value], Value], input: Any, other: Any) -> Traced:
-    if _is_number(input) and not _is_number(other):
+    if is_number(input) and not is_number(other):
         input, other = other, input
-    if _is_number(other):
-        return _apply(keep, input, other)
-    return _apply(lambda x, y: select(y.equals(y), keep(x, y), y), input, other)
+    if is_number(other):
+        return apply(keep, input, other)
+    return apply(lambda x, y: select(y.equals(y), keep(x, y), y), input, other)
 
 
 @named("maximum")
@@ -279,8 +225,8 @@ def _to(input: Traced, *wanted: Any, copy: bool = False, **by_name: Any) -> Trac
         return mask
     if dtype not in (None, torch.float32, torch.float64 if input.run.type is F64 else None):
         raise RuleError(f"a rule cannot compute in {dtype}; write .to(weight.dtype)")
-    return _apply(lambda x: x, input) if input.value.type is BOOL else input
+    return apply(lambda x: x, input) if input.value.type is BOOL else input
 
 
 def rounded_to_float32(number: Traced) -> Traced:
-    return _apply(lambda x: x.to(F32).to(F64), number)
+    return apply(lambda x: x.to(F32).to(F64), number)

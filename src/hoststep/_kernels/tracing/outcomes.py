@@ -8,8 +8,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
-from hoststep._ir import F64, Type, Value, constant, reachable, rewriter, select
-from hoststep._kernels.tracing.paths import merger
+from hoststep._ir import F64, Type, Value, constant, select, walk
+from hoststep._ir.functions import FUNCTIONS
+from hoststep._kernels.tracing.paths import branch, merger
+from hoststep._kernels.tracing.random_numbers import drawn
 from hoststep._kernels.tracing.traced import RuleError
 
 NO_FAULT = _ZERO = constant(0, F64)
@@ -25,6 +27,8 @@ class Outcome:
     fine: frozenset[str] = frozenset()
     reads_shape: bool = False
     uneven: bool = False
+    states_apart: Mapping[str, Value] = field(default_factory=dict)
+    """The states with each path's graph whole, in which a proof can find its patterns."""
 
 
 def joined(
@@ -39,10 +43,11 @@ def joined(
     if one.weight is None or other.weight is None:
         return Outcome(None, fault=fault)
     merge = merger(condition, type)
-    states = {
-        name: merge(one.states.get(name, old(name)), other.states.get(name, old(name)))
-        for name in {**one.states, **other.states}
-    }
+    states, apart = {}, {}
+    for name in {**one.states, **other.states}:
+        states[name] = merge(*(side.states.get(name, old(name)) for side in (one, other)))
+        first, second = (side.states_apart.get(name, old(name)) for side in (one, other))
+        apart[name] = branch(condition, first, second, type)
     arguments = {}
     for value, given in {**one.arguments, **other.arguments}.items():
         absent = (_ZERO,) if value.op == "total" else given
@@ -56,23 +61,35 @@ def joined(
         one.fine | other.fine,
         one.reads_shape or other.reads_shape,
         one.uneven or other.uneven or one.states.keys() != other.states.keys(),
+        apart,
     )
 
 
+def _spelt_out(value: Value) -> Value:
+    if value.op == "function":
+        return FUNCTIONS[value.attr](*value.args)
+    return drawn(value) if value.op == "random" else value
+
+
 def completer(arguments: Mapping[Value, tuple[Value, ...]]) -> Callable[[Value], Value]:
-    """Gives the placeholders in a graph their arguments."""
-    whole: dict[Value, Value] = {}
-    complete = rewriter(whole.get)
+    """Gives the placeholders in a graph their arguments, and spells out its functions."""
+    done: dict[Value, Value] = {}
+
+    def complete(root: Value) -> Value:
+        for value in walk([root], done.__contains__):
+            given = tuple(map(complete, arguments.get(value, value.args)))
+            done[value] = _spelt_out(Value(value.op, value.type, given, value.attr))
+        return done[root]
+
     needs = {
-        value: (*reachable(given, "total"), *reachable(given, "torch_call"))
+        value: [part for part in walk(given) if part in arguments]
         for value, given in arguments.items()
     }
     try:
-        order = list(TopologicalSorter(needs).static_order())
+        for value in TopologicalSorter(needs).static_order():
+            complete(value)
     except CycleError:
         raise RuleError(
             "two totals need each other, each on another branch; call them in one order"
         ) from None
-    for value in order:
-        whole[value] = Value(value.op, value.type, (*map(complete, arguments[value]),), value.attr)
     return complete

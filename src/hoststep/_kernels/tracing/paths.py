@@ -3,14 +3,17 @@
 So an option or the step count may cross a threshold, and nothing is compiled again.
 """
 
+from collections import Counter
 from collections.abc import Callable
-from functools import cache
 from typing import TypeVar
 
 from hoststep._ir import BOOL, F64, Type, Value, constant, scalar, select
 from hoststep._kernels.tracing.traced import RuleError, as_float
 
 _MOST_PATHS = 256
+_MOST_PARTNERS = 4
+"""Two long loops that are out of step would otherwise pair each value with each of the other's."""
+_Pair = tuple[Value, ...]
 _Outcome = TypeVar("_Outcome")
 
 
@@ -47,7 +50,7 @@ def formula_of(value: Value) -> Value | None:
 
 
 def is_branch(value: Value) -> bool:
-    """Whether it chooses by a scalar's being 1, as `merger` has it do."""
+    """Whether it chooses by a scalar's being 1, as `branch` has it do."""
     if value.op != "select" or value.args[0].op != "equal":
         return False
     number, wanted = value.args[0].args
@@ -63,18 +66,43 @@ def _are_alike(one: Value, other: Value) -> bool:
     return same_types and is_branch(one) == is_branch(other)
 
 
+def branch(condition: Value, one: Value, other: Value, type: Type) -> Value:
+    """Chooses by a condition on numbers. `type` is that of the rule's arithmetic."""
+    chosen = scalar(as_float(condition, F64), type).equals(1.0)
+    return one if one is other else select(chosen, one, other)
+
+
 def merger(condition: Value, type: Type) -> Callable[[Value, Value], Value]:
     """Chooses between two graphs where they differ, so that what follows is computed once."""
-    chosen = scalar(as_float(condition, F64), type).equals(1.0)
+    merged: dict[_Pair, Value] = {}
+    partners: Counter[Value] = Counter()
 
-    @cache
-    def merge(one: Value, other: Value) -> Value:
+    def at_once(one: Value, other: Value) -> Value | None:
+        """None if the arguments are to be merged."""
         if one is other:
             return one
         if (first := formula_of(one)) is not None and (second := formula_of(other)) is not None:
             return scalar(select(condition, first, second), one.type)
-        if _are_alike(one, other):
-            return Value(one.op, one.type, tuple(map(merge, one.args, other.args)), one.attr)
-        return select(chosen, one, other)
+        partners.update((one, other))
+        if _are_alike(one, other) and max(partners[one], partners[other]) <= _MOST_PARTNERS:
+            return None
+        return branch(condition, one, other, type)
+
+    def merge(*roots: Value) -> Value:
+        """It does not recurse, as a long loop in a rule makes a deep graph."""
+        left = [(roots, False)]
+        while left:
+            pair, has_arguments = left.pop()
+            one, other = pair
+            if has_arguments:
+                arguments = tuple(merged[x] for x in zip(one.args, other.args, strict=True))
+                merged[pair] = Value(one.op, one.type, arguments, one.attr)
+            elif pair not in merged:
+                if (found := at_once(one, other)) is not None:
+                    merged[pair] = found
+                else:
+                    left.append((pair, True))
+                    left += [(x, False) for x in zip(one.args, other.args, strict=True)]
+        return merged[roots]
 
     return merge

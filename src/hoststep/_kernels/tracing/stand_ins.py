@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from hoststep._kernels.tracing.operations import OF_NUMBERS, of_numbers
+from hoststep._kernels.tracing.functions import OF_LIBM, function_of
 from hoststep._kernels.tracing.traced import OPERATIONS, Traced
 
 
@@ -33,7 +33,7 @@ def _item_of(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _log(number: Any, base: Any = None) -> Any:
-    return of_numbers("log", number) if base is None else _MATH.log(number) / _MATH.log(base)
+    return function_of("log", number) if base is None else _MATH.log(number) / _MATH.log(base)
 
 
 def _tensor(data: Traced, dtype: Any = None, device: Any = None) -> Any:
@@ -73,7 +73,9 @@ def _isinstance(value: Any, kinds: Any) -> bool:
     return isinstance(value, _own(kinds))
 
 
-_OF_MATH = {name: OPERATIONS[name] for name in (*OF_NUMBERS, "sqrt", "pow", "copysign")}
+_OF_MATH = {
+    name: OPERATIONS[name] for name in (*OF_LIBM, "sqrt", "pow", "copysign") if hasattr(math, name)
+}
 _OF_MATH |= {name: OPERATIONS[name] for name in ("isnan", "isinf", "isfinite")}
 _OF_MATH |= {"log": _log, "fabs": abs}
 _MATH = _module_like(math, {name: partial(_item_of, f) for name, f in _OF_MATH.items()})

@@ -4,15 +4,15 @@ import copy
 import dis
 import linecache
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from hoststep._ir import BOOL, F64, Type, Value, constant, reachable, rewriter
+from hoststep._ir import BOOL, F64, Type, Value, constant, reachable, rewriter, select
 from hoststep._ir.interpreter import work_out
 from hoststep._kernels.state import State
 from hoststep._kernels.tracing.namespace import (
@@ -24,6 +24,7 @@ from hoststep._kernels.tracing.namespace import (
 )
 from hoststep._kernels.tracing.outcomes import NO_FAULT, Outcome, completer, joined
 from hoststep._kernels.tracing.paths import explore
+from hoststep._kernels.tracing.signs import ALWAYS, check_signs
 from hoststep._kernels.tracing.sites import enter
 from hoststep._kernels.tracing.surroundings import with_stand_ins
 from hoststep._kernels.tracing.traced import CURRENT_RUN, RuleError, Run, Traced
@@ -60,6 +61,8 @@ class Trace:
     """Every total that it adds to, also those that only other weights' traces read."""
     unproven: frozenset[str] = frozenset()
     """The states that are declared nonnegative, but whose new value may be below zero."""
+    sign_conditions: Mapping[str, Value] = field(default_factory=dict)
+    """For each nonnegative state, the condition on the numbers under which it stays so."""
     made: dict[Any, Any] = field(default_factory=dict, init=False)
     """A cache for what is built from it. It may hold a user's objects, so no global cache may."""
 
@@ -67,6 +70,28 @@ class Trace:
         """What the rule would raise, given its named scalars."""
         fault = 0 if self.fault is NO_FAULT else int(work_out(self.fault, numbers))
         return copy.copy(self.errors[fault - 1]) if fault else None
+
+    def guarding(self, names: Iterable[str]) -> "Trace":
+        """The same, but it refuses numbers with which one of those states might go below zero."""
+        # One state's proof may lean on another's, so all of the conditions are checked.
+        needed = {name: x for name, x in self.sign_conditions.items() if x is not ALWAYS}
+        if not needed or self.sign_conditions.keys().isdisjoint(names):
+            return self
+        if "guarded" not in self.made:
+            fault, errors = self.fault, list(self.errors)
+            for name, condition in needed.items():
+                errors.append(
+                    ValueError(
+                        f"{self.name}: state.{name} is declared nonnegative, but with these "
+                        "options it can go below zero, which int8 cannot hold; correct the "
+                        "options, or use another state_dtype"
+                    )
+                )
+                fault = select(condition | (fault > 0.0), fault, len(errors))
+            self.made["guarded"] = replace(self, fault=fault, errors=errors)
+            self.made["guarded"].made["origin"] = self  # Its rule watches it while it lives.
+        guarded: Trace = self.made["guarded"]
+        return guarded
 
     def computes_as(self, other: "Trace") -> bool:
         return (self.roots, self.states, self.fault) == (other.roots, other.states, other.fault)
@@ -165,7 +190,9 @@ def trace(
             if source != peak and states[source] in run.maxima.get(value, ())
             for name in (source, peak)
         )
-        return Outcome(new_weight, states, run.arguments, NO_FAULT, fine, run.reads_shape)
+        return Outcome(
+            new_weight, states, run.arguments, NO_FAULT, fine, run.reads_shape, states_apart=states
+        )
 
     def old(name: str) -> Value:
         return stored(old_state(Run(type, ndim, bool), name, declared[name]), declared[name].per)
@@ -175,6 +202,7 @@ def trace(
         raise errors[-1]
     for error in errors:  # The trace is kept, and a traceback would keep every caller's tensors.
         error.__traceback__ = error.__context__ = error.__cause__ = None
+    numbers = [name for name, form in forms.items() if form is NUMBER]
     complete = completer(outcome.arguments)
     return Trace(
         function.__name__,
@@ -186,4 +214,5 @@ def trace(
         outcome.reads_shape,
         outcome.uneven,
         tuple(complete(value) for value in outcome.arguments if value.op == "total"),
+        *check_signs(outcome.states_apart, declared, numbers),
     )

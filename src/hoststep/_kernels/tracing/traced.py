@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import count
 from numbers import Real
 from typing import Any, NoReturn, TypeVar
 
@@ -30,6 +31,10 @@ _SPELLINGS = {
     "divide": "div",
     "true_divide": "div",
     "power": "pow",
+    "arctan": "atan",
+    "arctan2": "atan2",
+    "rint": "round",
+    "fix": "trunc",
     "less": "lt",
     "less_equal": "le",
     "greater": "gt",
@@ -79,6 +84,8 @@ class Run:
     reads_shape: bool = False
     arguments: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
     """Those of each torch call and total, by its placeholder."""
+    draws: Iterator[int] = field(default_factory=count)
+    """Numbers the calls that draw random numbers."""
     _last_call: tuple[int, Site] = (0, ())
     _totals: Counter[Site] = field(default_factory=Counter)
 
@@ -133,6 +140,10 @@ class Run:
 
 
 CURRENT_RUN: ContextVar[Run | None] = ContextVar("the run being traced", default=None)
+
+
+def run_of(*operands: Any) -> Run:
+    return next(operand.run for operand in operands if isinstance(operand, Traced))
 
 
 def _operator(name: str, reflected: bool = False) -> Any:
@@ -203,7 +214,7 @@ class Traced:
     @staticmethod
     def call(name: str, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         """Does what torch's function of that name does."""
-        run = next(x.run for x in (*args, *kwargs.values(), out) if isinstance(x, Traced))
+        run = run_of(*args, *kwargs.values(), out)
         args = tuple(run.take(x) if isinstance(x, torch.Tensor) else x for x in args)
         result = OPERATIONS[name](*args, **kwargs)
         if isinstance(out, torch.Tensor):
@@ -307,9 +318,10 @@ class Traced:
     __xor__ = __rxor__ = _operator("logical_xor")
     __invert__, __neg__, __pos__ = _operator("logical_not"), _operator("neg"), _operator("positive")
     __abs__, __floor__, __ceil__ = _operator("abs"), _operator("floor"), _operator("ceil")
+    __round__, __trunc__ = _operator("round"), _operator("trunc")
     __lt__, __le__, __gt__ = _operator("lt"), _operator("le"), _operator("gt")
     __ge__, __eq__, __ne__ = _operator("ge"), _equality("eq"), _equality("ne")
-    __float__ = __int__ = __index__ = __round__ = __hash__ = _refusal(
+    __float__ = __int__ = __index__ = __hash__ = _refusal(
         "this would fix a value that can change from step to step; write it with operators and "
         "comparisons, as in x ** 0.5 or `if state.step <= 2:`, and give range() a literal"
     )
