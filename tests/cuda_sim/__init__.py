@@ -5,7 +5,8 @@
 
 CPU tensors stand for device memory. Queued work runs as late as CUDA would allow, so a missing
 event or a buffer reused too early gives a wrong result. A bad call returns CUDA's error code, and
-what a GPU leaves undefined raises `Fault`. Nothing here comes from hoststep's own code.
+what a GPU leaves undefined raises `Fault`. `torch_cuda.simulated_cuda` goes further, and gives
+tensors whose device is "cuda". Nothing here comes from hoststep's own code.
 """
 
 from tests.cuda_sim.driver import Driver

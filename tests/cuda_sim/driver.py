@@ -108,7 +108,7 @@ class Driver:
         self.library, self.counts, self.lock = Library(self), Counts(), threading.RLock()
         self.loaded = []
         """The text of every module."""
-        self._thread, self._tensors = _PerThread(), Tensors(self)
+        self._thread, self.tensors = _PerThread(), Tensors(self)
         self._objects, self._allocations = {}, {}
         self._contexts = [self._handle(_Context(device)) for device in range(devices)]
         self._default_streams = [Stream(device) for device in range(devices)]
@@ -118,7 +118,7 @@ class Driver:
 
     def __enter__(self):
         self._exits = ExitStack()
-        self._exits.enter_context(self._tensors.watching())
+        self._exits.enter_context(self.tensors.watching())
         return self
 
     def __exit__(self, error, *_):
@@ -128,14 +128,14 @@ class Driver:
 
     def place(self, tensor, where):
         """Says that the tensor's storage is on one device, or HOST or PINNED. Results follow it."""
-        return self._tensors.place(tensor, where)
+        return self.tensors.place(tensor, where)
 
     def place_of(self, tensor):
-        return self._tensors.place_of(tensor)
+        return self.tensors.place_of(tensor)
 
     def allocate(self, device, size):
         """Bytes that belong to the device's current stream, as `torch.empty` gives them."""
-        return self._tensors.allocate(device, size)
+        return self.tensors.allocate(device, size)
 
     def pinned(self, size):
         return self.place(torch.empty(size, dtype=torch.uint8), PINNED)
@@ -145,16 +145,19 @@ class Driver:
         return self._thread.streams.get(device, 0)
 
     def stream_of(self, device):
-        return self._objects.get(self.current_stream(device), self._default_streams[device])
+        return self.queue_of(self.current_stream(device), device)
+
+    def queue_of(self, handle, device):
+        return self._objects[handle] if handle else self._default_streams[device]
 
     def new_stream(self, device=0):
         """Like torch's, it does not wait for the default stream."""
         return self._handle(Stream(device))
 
     @contextmanager
-    def stream(self, handle):
+    def stream(self, handle, device=0):
         before = self._thread.streams
-        self._thread.streams = before | {self._objects[handle].device: handle}
+        self._thread.streams = before | {self.queue_of(handle, device).device: handle}
         try:
             yield
         finally:
@@ -169,10 +172,7 @@ class Driver:
 
     def wait_stream(self, waiting, other, device=0):
         """As `waiting.wait_stream(other)`, for handles."""
-        first, second = (
-            self._objects.get(h, self._default_streams[device]) for h in (other, waiting)
-        )
-        second.push(first.mark().reach)
+        self.queue_of(waiting, device).push(self.queue_of(other, device).mark().reach)
 
     def synchronize(self, device=None):
         """Runs all queued work, that of the newest stream first. It is not counted as a wait."""
@@ -352,7 +352,7 @@ class Driver:
 
     def _regions(self, *places):
         own = [region for region, where in self._allocations.values() if where in places]
-        return own + self._tensors.regions(*places)
+        return own + self.tensors.regions(*places)
 
     def _region(self, address, size, *places):
         around = (r for r in self._regions(*places) if r.start <= address <= r.stop - size)

@@ -1,8 +1,10 @@
 """torch's side: which memory exists and where, and how its operations meet the streams."""
 
 import weakref
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -26,7 +28,7 @@ _UNINITIALISED = {
     aten.new_empty_strided,
 }
 _VIEWS = {aten._unsafe_view, aten.set_, aten.lift_fresh}
-_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 def _tensors(tree):
@@ -34,6 +36,12 @@ def _tensors(tree):
         return [tensor for branch in tree for tensor in _tensors(branch)]
     is_plain = isinstance(tree, Tensor) and tree.is_cpu and tree.layout is torch.strided
     return [tree] if is_plain and type(tree).__torch_dispatch__ is Tensor.__torch_dispatch__ else []
+
+
+class _Block(NamedTuple):
+    memory: np.ndarray
+    streams: list
+    """The one that allocated it, then those of `record_stream`."""
 
 
 class Tensors(TorchDispatchMode):
@@ -46,6 +54,7 @@ class Tensors(TorchDispatchMode):
     def __init__(self, driver):
         super().__init__()
         self._driver = driver
+        self.allocated, self.peak = Counter(), Counter()
         self._places, self._owners = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
 
     @classmethod
@@ -56,12 +65,29 @@ class Tensors(TorchDispatchMode):
     def allocate(self, device, size):
         """As torch's caching allocator: once freed, it is reused by its stream's next work."""
         memory = np.full(size + 512, GARBAGE, np.uint8)
-        handle = memory[-memory.ctypes.data % 512 :][:size]
-        stream = self._driver.stream_of(device)
-        weakref.finalize(handle, stream.push, partial(memory.fill, GARBAGE)).atexit = False
+        block = _Block(memory[-memory.ctypes.data % 512 :][:size], [self._driver.stream_of(device)])
+        handle = block.memory[:]  # Only tensors refer to this. Queued work refers to the block.
+        weakref.finalize(handle, self._free, block).atexit = False
+        self.allocated[device] += size
+        self.peak[device] = max(self.peak[device], self.allocated[device])
         tensor = self.place(torch.from_numpy(handle), device)
-        self._owners[tensor.untyped_storage()] = memory
+        self._owners[tensor.untyped_storage()] = block
         return tensor
+
+    def _free(self, block):
+        own, *recorded = block.streams
+        self.allocated[own.device] -= block.memory.nbytes
+        for stream in recorded:
+            own.push(stream.mark().reach)
+        own.push(partial(block.memory.fill, GARBAGE))
+
+    def hand_over(self, allocated, other):
+        """`other` is a new storage's tensor over the same memory."""
+        for known in self._places, self._owners:
+            known[other.untyped_storage()] = known.pop(allocated.untyped_storage())
+
+    def block_of(self, allocated):
+        return self._owners[allocated.untyped_storage()]
 
     def place(self, tensor, where):
         self._places[tensor.untyped_storage()] = where
@@ -92,7 +118,7 @@ class Tensors(TorchDispatchMode):
 
         def waiting_tolist(tensor):
             with self._driver.lock:
-                self._catch_up({self.place_of(plain) for plain in _tensors(tensor)}, waits=True)
+                self.catch_up({self.place_of(plain) for plain in _tensors(tensor)}, waits=True)
             return tolist(tensor)
 
         with ExitStack() as stack:
@@ -100,7 +126,7 @@ class Tensors(TorchDispatchMode):
             stack.enter_context(mock.patch.object(Tensor, "tolist", waiting_tolist))
             yield stack.enter_context(self)
 
-    def _catch_up(self, places, waits):
+    def catch_up(self, places, waits):
         devices = range(self._driver.devices) if None in places else places - {HOST, PINNED}
         streams = [self._driver.stream_of(device) for device in devices]
         self._driver.counts.waits += waits and bool(streams)
@@ -116,10 +142,10 @@ class Tensors(TorchDispatchMode):
             kind is aten.copy_
             and len({HOST, PINNED}.intersection(places)) == len(set(places)) - 1 == 1
         ):
-            return self._copy_across(places, *args, **kwargs)
+            return self.copy_across(places, *args, **kwargs)
         if not (op.is_view or kind in _VIEWS or kind in _UNINITIALISED):
             with self._driver.lock:
-                self._catch_up(set(places), waits=not _WAITING.isdisjoint(op.tags))
+                self.catch_up(set(places), waits=not WAITING.isdisjoint(op.tags))
         if kwargs.pop("pin_memory", False):
             where = PINNED
         else:
@@ -132,7 +158,7 @@ class Tensors(TorchDispatchMode):
                 tensor.untyped_storage().fill_(GARBAGE)
         return result
 
-    def _copy_across(self, places, target, source, non_blocking=False):
+    def copy_across(self, places, target, source, non_blocking=False):
         def copy(target, source):
             with _disable_current_modes():
                 target.copy_(source)
