@@ -4,22 +4,28 @@ Trainer takes a norm and rewrites every gradient before each step, even with `ma
 No argument turns that off, so `attach` overrides the methods that do it.
 """
 
-import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import transformers
-from transformers import Trainer, TrainerCallback
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import check_torch_load_is_safe, is_sagemaker_mp_enabled
 
 from hoststep._optim.optimizer import HostOptimizer
 from hoststep._optimizers.adamw import AdamW
+from hoststep._optimizers.muon import Muon
+from hoststep._optimizers.muon_groups import muon_groups
 
 __all__ = ["attach"]
+
+Group = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[Group]
 
 _T = TypeVar("_T", bound=Trainer)
 _NORM_METHODS = ("_clip_grad_norm", "_get_grad_norm")
@@ -31,11 +37,21 @@ _FROM_ARGUMENTS = {
 _UNFUSED = "pass optimizer_cls_and_kwargs=(hoststep.AdamW, {...}) to Trainer instead"
 
 
-def attach(trainer: _T, optimizer_class: type[HostOptimizer] = AdamW, **options: Any) -> _T:
+def attach(
+    trainer: _T,
+    optimizer_class: type[HostOptimizer] = AdamW,
+    params: Params | Callable[[nn.Module], Params] | None = None,
+    **options: Any,
+) -> _T:
     """Makes `trainer` build `optimizer_class` with `options`, and leave clipping to it.
 
-    The learning rate, the weight decay with its groups, and `max_grad_norm` come from the
-    TrainingArguments. So do `betas` and `eps`, for a class with betas, unless `options` has them.
+    The learning rate, the weight decay and `max_grad_norm` come from the TrainingArguments. So do
+    `adam_beta1`, `adam_beta2` and `adam_epsilon` where they differ from Trainer's defaults.
+
+    `params` are weights or param groups, or a function that gives them for a model. A group that
+    sets no `weight_decay` is split by Trainer's rule, which spares biases and norms. Muon's are
+    by default those of `muon_groups`.
+
     Returns `trainer`, whose class is now a subclass of what it was.
     """
     if not isinstance(trainer, Trainer):
@@ -46,14 +62,17 @@ def attach(trainer: _T, optimizer_class: type[HostOptimizer] = AdamW, **options:
         raise ValueError("attach() has been called on this Trainer already")
     _refuse(_rival_optimizers(trainer))
     _refuse(_obstacles_to_fusing(trainer))
-    # So that a bad option raises here, and not once training starts.
-    optimizer_class([{"params": []}], **_keywords(trainer.args, optimizer_class, options))
+    if params is None and issubclass(optimizer_class, Muon):
+        params = _muon_groups
+    makes_groups = callable(params) and not isinstance(params, nn.Module)
+    choice = _Choice(optimizer_class, params if makes_groups else _listed(params), options)
+    choice.keywords(trainer, trainer.model)  # A bad option raises now, not once training starts.
 
     # Ours comes after a subclass, whose overrides then still run and reach ours through super().
     own = type(trainer)
     bases = (_FusedTrainer,) if own is Trainer else (own, _FusedTrainer)
     trainer.__class__ = type(own.__name__, bases, {})
-    trainer._hoststep_choice = optimizer_class, options
+    trainer._hoststep_choice = choice
     trainer.add_callback(_StepOutcome(trainer))
     return trainer
 
@@ -105,20 +124,111 @@ def _limit(args: Any) -> float:
     return float(args.max_grad_norm) if args.max_grad_norm > 0 else math.inf
 
 
-def _keywords(args: Any, kind: type[HostOptimizer], options: dict[str, Any]) -> dict[str, Any]:
-    for option, argument in _FROM_ARGUMENTS.items():
-        if option in options:
-            raise ValueError(
-                f"attach() takes {option} from TrainingArguments; set {argument} there"
-            )
-    accepted = inspect.signature(kind).parameters
-    if args.weight_decay and "weight_decay" not in accepted:
-        raise ValueError(f"{kind.__name__} has no weight_decay; set it to 0 in TrainingArguments")
-    found: dict[str, Any] = {"lr": args.learning_rate}
-    if "betas" in accepted:  # Without them, eps is not Adam's.
-        found |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    taken = {name: value for name, value in found.items() if name in accepted}
-    return taken | options | {"max_grad_norm": _limit(args)}
+def _was_set(args: Any, name: str) -> bool:
+    return bool(getattr(args, name) != TrainingArguments.__dataclass_fields__[name].default)
+
+
+def _adams_options(args: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Trainer's defaults are Adam's, so only what the user has set replaces a rule's own."""
+    found: dict[str, Any] = {}
+    if not isinstance(defaults.get("betas"), tuple | list):  # Then eps is not Adam's either.
+        return found
+    betas = list(defaults["betas"])
+    for place, name in enumerate(("adam_beta1", "adam_beta2")[: len(betas)]):
+        if _was_set(args, name):
+            betas[place] = getattr(args, name)
+            found["betas"] = tuple(betas)
+    if _was_set(args, "adam_epsilon") and isinstance(defaults.get("eps"), int | float):
+        found["eps"] = args.adam_epsilon
+    return found
+
+
+def _muon_groups(model: nn.Module) -> list[Group]:
+    """Muon's groups follow the attached class, which may be a subclass."""
+    groups = muon_groups(model)
+    return [{k: v for k, v in group.items() if k != "rule" or v != "Muon"} for group in groups]
+
+
+def _listed(params: Any) -> list[Group] | None:
+    """As groups that can be read twice. Names are dropped, as Trainer's own groups have none."""
+    if params is None:
+        return None
+    if isinstance(params, Tensor | nn.Module | Mapping | set):
+        raise TypeError(f"params must list weights or groups, not be a {type(params).__name__}")
+    items: list[Any] = list(params)
+    groups = items if items and isinstance(items[0], dict) else [{"params": items}]
+
+    def weights(given: Any) -> list[Tensor]:
+        listed = [given] if isinstance(given, Tensor) else given
+        return [item[1] if isinstance(item, tuple) else item for item in listed]
+
+    return [{**group, "params": weights(group["params"])} for group in groups]
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """What `attach` was given."""
+
+    kind: type[HostOptimizer]
+    params: Any
+    """None, a list of groups, or a function of the model."""
+    options: dict[str, Any]
+
+    def keywords(self, trainer: Trainer, model: nn.Module) -> dict[str, Any]:
+        """The constructor's arguments. Trainer takes its groups from "params", if that is there."""
+        args = trainer.args
+        for option, argument in _FROM_ARGUMENTS.items():
+            if option in self.options:
+                raise ValueError(
+                    f"attach() takes {option} from TrainingArguments; set {argument} there"
+                )
+        keywords = self.options | {"lr": args.learning_rate, "max_grad_norm": _limit(args)}
+        # Only an instance tells the defaults of a subclass with a constructor of its own.
+        keywords = _adams_options(args, self.kind([{"params": []}], **keywords).defaults) | keywords
+        given = _listed(self.params(model)) if callable(self.params) else self.params
+        trial = self.kind([{**group, "params": []} for group in given or [{}]], **keywords)
+        groups = []
+        for group, built in zip(given or [{}], trial.param_groups, strict=True):
+            rule, defaults = trial._class_of(built), trial._options_of(built).defaults
+            if args.weight_decay and "weight_decay" not in defaults:
+                raise ValueError(
+                    f"{rule.__name__} has no weight_decay; set it to 0 in TrainingArguments"
+                )
+            if rule._rule is not trial._rule:
+                group = _adams_options(args, defaults) | group
+            groups.append((group, "weight_decay" in defaults and "weight_decay" not in group))
+        if given is None:
+            return keywords
+        return keywords | {"params": list(_split_by_decay(trainer, model, groups))}
+
+
+def _split_by_decay(
+    trainer: Trainer, model: nn.Module, groups: list[tuple[Group, bool]]
+) -> Iterator[Group]:
+    """Each group comes with whether its weight decay is left to Trainer."""
+    if set(model.parameters()).isdisjoint(p for group, _ in groups for p in group["params"]):
+        raise ValueError(
+            "params has no weight of Trainer's model; with model_init, give attach() a function "
+            "that takes the model and returns its groups"
+        )
+    names = set(trainer.get_decay_parameter_names(model))
+    decayed = {param for name, param in model.named_parameters() if name in names}
+    for group, splits in groups:
+        if not splits:
+            yield dict(group)
+            continue
+        for decays, decay in ((True, trainer.args.weight_decay), (False, 0.0)):
+            if part := [param for param in group["params"] if (param in decayed) is decays]:
+                yield {**group, "params": part, "weight_decay": decay}
+
+
+def _to_eval_mode(trainer: Trainer) -> None:
+    """A schedule-free optimizer trains other weights than those to keep.
+
+    Trainer switches modes for an evaluation and a step, but not for a save or the end.
+    """
+    if switch := getattr(_unwrapped(trainer.optimizer), "eval", None):
+        switch()
 
 
 def _unwrapped(optimizer: Any) -> Any:
@@ -128,11 +238,19 @@ def _unwrapped(optimizer: Any) -> Any:
 
 
 class _FusedTrainer(Trainer):  # type: ignore[misc]
-    _hoststep_choice: tuple[type[HostOptimizer], dict[str, Any]]
+    _hoststep_choice: _Choice
 
     def get_optimizer_cls_and_kwargs(self, args: Any, model: Any = None) -> tuple[Any, Any]:
-        kind, options = self._hoststep_choice
-        return kind, _keywords(args, kind, options)
+        choice = self._hoststep_choice
+        return choice.kind, choice.keywords(self, self.model if model is None else model)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        _to_eval_mode(self)
+        super().save_model(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        _to_eval_mode(self)  # Later, it would take the loaded weights for those being trained.
+        super()._load_best_model()
 
     def _clip_grad_norm(self, model: Any) -> None:
         """The step clips."""
@@ -153,7 +271,7 @@ class _FusedTrainer(Trainer):  # type: ignore[misc]
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         check_torch_load_is_safe()
-        adopts = self.optimizer.param_groups[0]["offload"]
+        adopts = any(group.get("offload") for group in self.optimizer.param_groups)
         saved = torch.load(files[0], map_location="cpu", weights_only=True, mmap=not adopts)
         for group in saved["param_groups"]:
             group["max_grad_norm"] = _limit(self.args)
@@ -171,11 +289,14 @@ class _StepOutcome(TrainerCallback):  # type: ignore[misc]
         trainer = self._trainer
         _refuse(_obstacles_to_fusing(trainer))
         built = _unwrapped(trainer.optimizer)
-        if not isinstance(built, trainer._hoststep_choice[0]):
+        if not isinstance(built, trainer._hoststep_choice.kind):
             raise ValueError(
                 f"{type(trainer).__name__} has built its own {type(built).__name__} in place of "
                 "the attached optimizer; build it from self.get_optimizer_cls_and_kwargs(self.args)"
             )
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        _to_eval_mode(self._trainer)
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         wrapper = self._trainer.optimizer

@@ -293,6 +293,61 @@ def test_attach_keeps_a_subclass_and_takes_another_optimizer(tmp_path):
     _assert_same_run(ours, theirs)
 
 
+class _Tuned(hoststep.AdamW):
+    def __init__(self, params, **options):
+        super().__init__(params, **{"betas": (0.5, 0.6)} | options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "options", "expected"),
+    [
+        (_Tuned, {"learning_rate": 3e-3}, {}, {"lr": 3e-3, "betas": (0.5, 0.6)}),
+        (_Tuned, {"adam_beta1": 0.8, "adam_epsilon": 0.1}, {}, {"betas": (0.8, 0.6), "eps": 0.1}),
+        (hoststep.Lion, {}, {}, {"lr": 5e-5, "betas": (0.9, 0.99)}),
+        (hoststep.Lion, {"adam_beta2": 0.98}, {}, {"betas": (0.9, 0.98)}),
+        (hoststep.Lion, {"adam_beta2": 0.98}, {"betas": (0.1, 0.2)}, {"betas": (0.1, 0.2)}),
+        (hoststep.Lamb, {}, {}, {"eps": 1e-6}),
+        (hoststep.Adagrad, {"adam_epsilon": 0.1}, {}, {"eps": 1e-10}),
+    ],
+)
+def test_only_the_arguments_that_were_set_replace_a_rules_defaults(
+    tmp_path, kind, arguments, options, expected
+):
+    optimizer = attach(_trainer(tmp_path, **arguments), kind, **options).create_optimizer()
+    for group in optimizer.param_groups:
+        assert {name: group[name] for name in expected} == expected
+
+
+def _by_name(trainer, option):
+    optimizer = trainer.optimizer or trainer.create_optimizer()
+    found = {p: group.get(option) for group in optimizer.param_groups for p in group["params"]}
+    return {name: found.get(param) for name, param in trainer.model.named_parameters()}
+
+
+@pytest.mark.parametrize("lazily", [False, True])
+def test_attach_takes_groups_and_spares_biases_and_norms_unless_they_set_a_decay(tmp_path, lazily):
+    def groups(model):
+        body = model.transformer
+        yield {"params": body.h.named_parameters(), "lr": 0.5}
+        yield {"params": body.ln_f.parameters(), "weight_decay": 0.25}
+        yield {"params": body.wte.weight}
+
+    trainer = _trainer(tmp_path, **TUNED)
+    attach(trainer, hoststep.AdamW, groups if lazily else groups(trainer.model))
+    rates, decays = _by_name(trainer, "lr"), _by_name(trainer, "weight_decay")
+    expected = {
+        "h.0.mlp.c_fc.weight": (0.5, 0.5),
+        "h.0.mlp.c_fc.bias": (0.5, 0.0),
+        "h.0.ln_1.weight": (0.5, 0.0),
+        "ln_f.bias": (0.01, 0.25),
+        "wte.weight": (0.01, 0.5),
+        "wpe.weight": (None, None),
+    }
+    assert {
+        n: (rates[f"transformer.{n}"], decays[f"transformer.{n}"]) for n in expected
+    } == expected
+
+
 class _ClipsByValue(transformers.Trainer):
     def _clip_grad_norm(self, model):
         torch.nn.utils.clip_grad_value_(model.parameters(), 1.0)
@@ -307,6 +362,8 @@ class _ClipsByValue(transformers.Trainer):
         ({"kind": _ClipsByValue}, hoststep.AdamW, {}, "_ClipsByValue overrides _clip_grad_norm"),
         ({"weight_decay": 0.1}, hoststep.Rprop, {}, "Rprop has no weight_decay"),
         ({}, torch.optim.AdamW, {}, "a hoststep optimizer's class"),
+        ({}, hoststep.AdamW, {"params": [torch.ones(1)]}, "no weight of Trainer's model"),
+        ({}, hoststep.AdamW, {"params": torch.nn.Linear(1, 1)}, "must list weights or groups"),
         ({}, hoststep.AdamW, {"lr": 0.1}, "set learning_rate there"),
         ({}, hoststep.AdamW, {"max_grad_norm": 0.1}, "set max_grad_norm there"),
         ({}, hoststep.AdamW, {"state_dtype": torch.int32}, "Invalid state_dtype"),
