@@ -1,6 +1,7 @@
 """One rank of the real DeepSpeed. It runs every case of a suite, and returns what it saw."""
 
 import os
+import sys
 import traceback
 from collections import Counter
 from functools import cache, partial
@@ -47,12 +48,15 @@ CLIENTS = {
     "DeepSpeedCPUAdagrad": (hoststep.deepspeed.DeepSpeedCPUAdagrad, torch.optim.Adagrad),
     "FusedLion": (hoststep.deepspeed.FusedLion, Lion),
 }
+KINDS = {name: kind for name, (kind, _) in CLIENTS.items()}
+UNIVERSAL = [(2, "torch", None), (2, "int8", "int8"), (3, "int8", "int8")]
 REFUSED = {
     "Lamb": hoststep.Lamb,
     "FusedLamb": hoststep.deepspeed.FusedLamb,
     "max_grad_norm": partial(hoststep.AdamW, max_grad_norm=1.0),
     "skip_nonfinite": partial(hoststep.AdamW, skip_nonfinite=True),
     "undo": partial(hoststep.AdamW, undo=True),
+    "ema_decay": partial(hoststep.AdamW, ema_decay=0.5),
 }
 
 
@@ -141,7 +145,8 @@ class Rank:
         return self.compare(self.engine(stage, device, {}, kind), oracle)
 
     def refused(self, stage, device, kind, config=None):
-        return self.refusal(partial(self.train, self.engine(stage, device, config or {}, kind), 1))
+        """Stage 0 takes a step while it starts."""
+        return self.refusal(lambda: self.train(self.engine(stage, device, config or {}, kind), 1))
 
     def refusal(self, step):
         self.launches.clear()
@@ -164,6 +169,34 @@ class Rank:
         engine = build()
         engine.load_checkpoint(self.folder / f"checkpoint {stage} {name}")
         return {"losses": self.train(engine), "expected": expected}
+
+    def universal(self, stage, saver, loader):
+        """Saves with one client optimizer, converts, and resumes with another or DeepSpeed's."""
+        from deepspeed.checkpoint import ds_to_universal
+
+        root = self.folder / f"universal {stage} {saver} {loader}".replace(" ", "_")
+        unbroken = self.engine(stage, "cpu", {}, {"torch": torch.optim.AdamW, **KINDS}[saver])
+        for group in unbroken.basic_optimizer.param_groups:
+            group.update(HYPER)  # ZeRO-3 loads the first group's options into all.
+        self.train(unbroken, 2)
+        unbroken.save_checkpoint(root, "saved", {"universal_checkpoint_info": {}})
+        expected = self.train(unbroken)
+        if self.rank == 0:
+            hoststep.deepspeed.widen_checkpoint(root / "saved", root / "wide")
+            source = root / ("wide" if saver == "int8" else "saved")
+            folders = "--input_folder", str(source), "--output_folder", str(root / "universal")
+            workers = "--num_extract_workers", "1", "--num_merge_workers", "1"
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(sys, "argv", ["ds_to_universal", *folders, *workers])
+                ds_to_universal.main(ds_to_universal.parse_arguments())
+        dist.barrier()
+        config = {} if loader else {"optimizer": CONFIGURED["AdamW"][0]}
+        config["checkpoint"] = {"load_universal": True}
+        engine = self.engine(stage, "cpu", config, KINDS.get(loader))
+        engine.load_checkpoint(root, "universal")
+        seen = {"losses": self.train(engine), "expected": expected}
+        states = engine.basic_optimizer.state.values()
+        return seen | {"counts": {int(s["step"]) for s in states}, "keys": set().union(*states)}
 
     def inference_all_reduce(self):
         import deepspeed.comm
@@ -223,7 +256,12 @@ class Rank:
         config = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
         yield "refused bf16 Lamb", partial(self.refused, 1, None, hoststep.Lamb, config)
         yield "unflattened Lamb", self.unflattened_lamb
+        for name in ("undo", "ema_decay"):
+            config = {"bf16": {"enabled": True}}
+            yield f"refused copies {name}", partial(self.refused, 0, None, REFUSED[name], config)
         if self.ranks > 1:
+            for case in UNIVERSAL:
+                yield f"universal {case}", partial(self.universal, *case)
             yield "inference_all_reduce", self.inference_all_reduce
             for name in ("DeepSpeedCPUAdam", "FusedAdam", "FusedLamb", "stock"):
                 yield f"fsdp2 {name}", partial(self.fsdp2, name)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, REFUSED, STEPS, run_suite
+from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, REFUSED, STEPS, UNIVERSAL, run_suite
 from tests.ranks import run_to_the_end
 from tests.tools import needs_libaio
 
@@ -117,10 +117,24 @@ def test_an_engine_resumes_with_the_same_bits(job, stage, client):
         ("max_grad_norm", "gradient_clipping"),
         ("skip_nonfinite", "fp16"),
         ("undo", "save_checkpoint"),
+        ("ema_decay", "AveragedModel"),
     ],
 )
 def test_what_flat_shards_would_change_is_refused(job, stage, name, instead):
     assert_refused(job[f"refused {stage} {name}"], name, instead)
+
+
+@pytest.mark.parametrize("name", ["undo", "ema_decay"])
+def test_what_stage_0s_fp32_copies_would_change_is_refused(job, name):
+    assert_refused(job[f"refused copies {name}"], name, "16-bit weights")
+
+
+@pytest.mark.parametrize("case", UNIVERSAL, ids=str)
+def test_a_universal_checkpoint_resumes(two_ranks, case):
+    for seen in two_ranks[f"universal {case}"]:
+        assert seen["counts"] == {2 + STEPS}
+        assert ("exp_avg_codes" in seen["keys"]) == ("int8" in case)
+        assert seen["losses"] == pytest.approx(seen["expected"], rel=2e-5)
 
 
 def test_lamb_is_refused_only_where_weights_are_flattened(job):

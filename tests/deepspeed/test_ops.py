@@ -154,7 +154,7 @@ OPS = {
 MISTAKES = {
     "has the id 99": lambda p, g, m: (99, 1, p, g, m),
     "count from 1": lambda p, g, m: (0, 0, p, g, m),
-    "cannot be interpreted as an integer": lambda p, g, m: (0, 1.5, p, g, m),
+    "must be a whole number": lambda p, g, m: (0, 1.5, p, g, m),
     "gradient has 7 elements": lambda p, g, m: (0, 1, p, g[:7], m),
     "exp_avg.* has 7 elements": lambda p, g, m: (0, 1, p, g, m[:7]),
     "gradient has dtype": lambda p, g, m: (0, 1, p, g.half(), m),
@@ -166,6 +166,24 @@ MISTAKES = {
     "must be a tensor": lambda p, g, m: (0, 1, p, None, m),
     "overlap": lambda p, g, m: (0, 1, p, g, p),
 }
+
+
+def _fused_adam(_, step, p, g, m):
+    lists = [[g], [p], [m], [p * p]]
+    fused_adam.multi_tensor_adam(1, None, lists, 0.1, 0.9, 0.999, 1e-8, step, 1, 1, 0.0)
+
+
+def _fused_lion(_, step, p, g, m):
+    fused_lion.multi_tensor_lion(1, None, [[g], [p], [m]], 0.1, 0.9, 0.99, step, 0.0)
+
+
+@pytest.mark.parametrize("op", [*OPS.values(), _fused_adam, _fused_lion])
+def test_a_count_may_be_a_float_tensor_as_a_universal_checkpoint_leaves_it(op):
+    weight, grad, _, moment = sample(8)
+    outcomes = [clones([weight, grad, moment]) for _ in range(2)]
+    for step, tensors in zip((3, torch.tensor(3.0)), outcomes, strict=True):
+        op(0, step, *tensors)
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -99,6 +99,27 @@ def test_zero_resumes_bitwise(ranks, options):
     ranks.run(2, _zero_resumes, options)
 
 
+@hoststep.optimizer()
+def Normalized(weight, grad, state, *, lr=0.1):
+    return weight - lr * grad / hoststep.total(grad.square()).sqrt()
+
+
+@hoststep.optimizer()
+def Langevin(weight, grad, state, *, lr=0.1):
+    return weight - lr * (grad + torch.randn_like(grad))
+
+
+def _zero_refuses_rules():
+    for kind, reason in ((Normalized, "take its sums over a part"), (Langevin, "draw the same")):
+        model = DistributedDataParallel(make_model())
+        with pytest.raises(ValueError, match=f"{kind.__name__} would {reason}"):
+            train(model, ZeroRedundancyOptimizer(model.parameters(), kind), [0])
+
+
+def test_zero_refuses_a_rule_that_needs_all_weights(ranks):
+    ranks.run(2, _zero_refuses_rules)
+
+
 def _zero_refuses(option, value):
     with pytest.raises(ValueError, match=f"ZeroRedundancyOptimizer.*{option}"):
         train(*_build("AdamW", True, torch.float32, {option: value}), [0])

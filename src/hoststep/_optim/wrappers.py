@@ -1,4 +1,4 @@
-"""What Lightning, Fabric and Accelerate do to an optimizer, and how it stays right under them."""
+"""What Lightning, Accelerate and DeepSpeed do to an optimizer, and how it stays right."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import Optimizer
 
 from hoststep._optim.checkpoints import Checkpointing
-from hoststep._step.engines import calling
+from hoststep._step.engines import calling, calling_zero
 
 
 def _forwarded(name: str, member: Any) -> Any:
@@ -102,6 +102,13 @@ class Wrappable(Checkpointing):
         if calling("accelerate.optimizer", "AcceleratedOptimizer", "__init__") is not None:
             # prepare() moves whatever it finds in dicts to the GPU, and then loads that.
             saved["state"] = UserDict(saved["state"])
+        elif calling_zero() is not None:
+            # From a universal checkpoint ZeRO-3 gives one count to all weights. If that were a
+            # tensor, each of their steps would advance it.
+            saved["state"] = {
+                key: state | {"step": int(state["step"])} if "step" in state else state
+                for key, state in saved["state"].items()
+            }
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

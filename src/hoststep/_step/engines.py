@@ -23,6 +23,7 @@ from hoststep._state.storage import Storage
 _CONSEQUENCES = {
     "layers": "treat each flat shard as if it were one layer",
     "totals": "take its sums over a part of the weights, in place of all",
+    "noise": "draw the same random numbers for the weights of every rank",
     "modes": "change weights in train() and eval() that the model does not see",
     "max_grad_norm": "clip each shard by its own norm",
     "skip_nonfinite": "skip some shards and step the others",
@@ -49,8 +50,7 @@ _ZERO = _Engine(
     "DeepSpeed's ZeRO",
     {
         **_FOR_COPIES,
-        "layers": _ANOTHER,
-        "totals": _ANOTHER,
+        **dict.fromkeys(("layers", "totals", "noise"), _ANOTHER),
         "max_grad_norm": '"gradient_clipping" in its config',
         "skip_nonfinite": 'the overflow check of the "fp16" or "bf16" section of its config',
     },
@@ -58,7 +58,7 @@ _ZERO = _Engine(
 _ZERO_REDUNDANCY = _Engine(
     "ZeroRedundancyOptimizer",
     {
-        **dict.fromkeys(("totals", "modes", "undo", "ema_decay"), "FSDP2, or DDP alone"),
+        **dict.fromkeys(("totals", "noise", "modes", "undo", "ema_decay"), "FSDP2, or DDP alone"),
         "max_grad_norm": "torch.nn.utils.clip_grad_norm_",
         "skip_nonfinite": "torch.amp.GradScaler, or DDP alone",
     },
@@ -86,12 +86,12 @@ def calling(module: str, class_name: str, method: str | None = None) -> Any:
     return None
 
 
-def _calling_zero() -> Any:
+def calling_zero() -> Any:
     return calling("deepspeed.runtime.base_optimizer", "ZeROOptimizer")
 
 
 def _engine(weights: Iterable[Tensor]) -> _Engine | None:
-    if _calling_zero() is not None:
+    if calling_zero() is not None:
         return _ZERO
     if calling("deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer") is not None:
         return _STAGE_0
@@ -127,10 +127,12 @@ def _check_storage(engine: _Engine, storage: Storage) -> None:
     reduces = any(reachable(trace.roots, op) for op in _WHOLE_TENSOR_OPS)
     if reduces or trace.reads_shape or extents & {"row", "column"}:
         _refuse(engine, "layers", name)
+    if trace.draws_noise:
+        _refuse(engine, "noise", name)
     if storage.averaged:
         _refuse(engine, "ema_decay", "ema_decay")
     narrow = storage.state_dtype not in (None, torch.float32)
-    if narrow and engine is _ZERO and getattr(_calling_zero(), "swap_optimizer", False):
+    if narrow and engine is _ZERO and getattr(calling_zero(), "swap_optimizer", False):
         raise ValueError(
             f"DeepSpeed's NVMe offload would read state_dtype={storage.state_dtype} back as "
             'float32; use state_dtype=torch.float32, or offload to the device "cpu"'

@@ -1,6 +1,6 @@
 """DeepSpeed's optimizer ops and classes, on hoststep's kernels.
 
-Only `install` needs DeepSpeed itself.
+Only `install` and `widen_checkpoint` need DeepSpeed itself.
 """
 
 from hoststep.deepspeed import cpu_adagrad, cpu_adam, cpu_lion, fused_adam, fused_lion
@@ -12,6 +12,7 @@ from hoststep.deepspeed._cpu_optimizers import (
 from hoststep.deepspeed._fused_lamb import FusedLamb
 from hoststep.deepspeed._fused_optimizers import FusedAdam, FusedLion
 from hoststep.deepspeed._install import install
+from hoststep.deepspeed._universal import widen_checkpoint
 
 __all__ = [
     "DeepSpeedCPUAdagrad",
@@ -26,4 +27,5 @@ __all__ = [
     "fused_adam",
     "fused_lion",
     "install",
+    "widen_checkpoint",
 ]

@@ -29,6 +29,15 @@ def finite(name: str, value: float) -> float:
     return float(value)
 
 
+def count_before(step: Any) -> int:
+    """A universal checkpoint leaves DeepSpeed's classes with their count in a float tensor."""
+    if type(step) is int:
+        return step - 1
+    if isinstance(step, str | bytes) or not float(step).is_integer():
+        raise TypeError(f"step must be a whole number, not {step!r}")
+    return int(step) - 1
+
+
 def check(settings: Settings, running: bool = False) -> None:
     """During a run a schedule may carry the decay below zero, where it still has a meaning."""
     for option in ("amsgrad", "maximize"):

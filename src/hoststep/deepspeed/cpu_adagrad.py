@@ -1,11 +1,10 @@
 """DeepSpeed's `cpu_adagrad` op. Tensors and return values are as in `cpu_adam`."""
 
-from operator import index
-
 from torch import Tensor
 
 from hoststep.deepspeed._registry import Registry, learning_rate
 from hoststep.deepspeed._rules import adagrad
+from hoststep.deepspeed._settings import count_before
 from hoststep.deepspeed._updates import update_one
 
 __all__ = ["adagrad_update", "create_adagrad", "destroy_adagrad"]
@@ -43,7 +42,7 @@ def adagrad_update(
 ) -> int:
     """Takes step number `step`, counted from 1, in place. `grads` is only read."""
     _optimizers.require(optimizer_id)
-    numbers = index(step) - 1, 1.0, lr, 0.0, 0.0, epsilon, weight_decay
+    numbers = count_before(step), 1.0, lr, 0.0, 0.0, epsilon, weight_decay
     update_one("adagrad_update", adagrad(), (params, grads, exp_avg_sq), numbers)
     return 0
 

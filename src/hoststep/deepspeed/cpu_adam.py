@@ -4,7 +4,6 @@ Weights are fp32, fp16 or bf16, on the CPU. Gradients have the weights' dtype, a
 that or fp32. Bad input raises before anything is written. Otherwise each function returns 0.
 """
 
-from operator import index
 from typing import NoReturn
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from hoststep.deepspeed._registry import Registry, learning_rate, logger
 from hoststep.deepspeed._rollback import NoInverseError, roll_back
 from hoststep.deepspeed._rules import adam
+from hoststep.deepspeed._settings import count_before
 from hoststep.deepspeed._updates import update_one
 
 __all__ = [
@@ -73,7 +73,7 @@ def adam_update(
 ) -> int:
     """Takes step number `step`, counted from 1, in place. `grads` is only read."""
     variant = adam(_optimizers.require(optimizer_id), bool(bias_correction))
-    numbers = index(step) - 1, 1.0, lr, beta1, beta2, epsilon, weight_decay
+    numbers = count_before(step), 1.0, lr, beta1, beta2, epsilon, weight_decay
     update_one("adam_update", variant, (params, grads, exp_avg, exp_avg_sq), numbers)
     return 0
 
@@ -95,7 +95,7 @@ def adam_update_scaled(
 ) -> int:
     """`adam_update` with the gradient times `grad_scale`."""
     variant = adam(_optimizers.require(optimizer_id), bool(bias_correction))
-    numbers = index(step) - 1, grad_scale, lr, beta1, beta2, epsilon, weight_decay
+    numbers = count_before(step), grad_scale, lr, beta1, beta2, epsilon, weight_decay
     tensors = params, grads, exp_avg, exp_avg_sq
     update_one("adam_update_scaled", variant, tensors, numbers)
     return 0
@@ -119,7 +119,7 @@ def adam_update_scaled_copy(
 ) -> int:
     """`adam_update_scaled`, which in the same pass writes the new weights to `bf16_out`."""
     variant = adam(_optimizers.require(optimizer_id), bool(bias_correction))
-    numbers = index(step) - 1, grad_scale, lr, beta1, beta2, epsilon, weight_decay
+    numbers = count_before(step), grad_scale, lr, beta1, beta2, epsilon, weight_decay
     if getattr(bf16_out, "dtype", None) is not torch.bfloat16:
         raise TypeError("adam_update_scaled_copy: bf16_out must be a tensor of torch.bfloat16")
     tensors = params, grads, exp_avg, exp_avg_sq, bf16_out
@@ -146,7 +146,7 @@ def adam_rollback(
     Where there is no inverse it logs why, changes nothing and returns -1.
     """
     decoupled, tensors = _optimizers.require(optimizer_id), (params, grads, exp_avg, exp_avg_sq)
-    numbers = index(step) - 1, 1.0, lr, beta1, beta2, epsilon, weight_decay
+    numbers = count_before(step), 1.0, lr, beta1, beta2, epsilon, weight_decay
     try:
         roll_back("adam_rollback", decoupled, bool(bias_correction), tensors, numbers)
     except NoInverseError as error:

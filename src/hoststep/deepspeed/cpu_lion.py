@@ -1,11 +1,10 @@
 """DeepSpeed's `cpu_lion` op. Tensors and return values are as in `cpu_adam`."""
 
-from operator import index
-
 from torch import Tensor
 
 from hoststep.deepspeed._registry import Registry, learning_rate
 from hoststep.deepspeed._rules import lion
+from hoststep.deepspeed._settings import count_before
 from hoststep.deepspeed._updates import update_one
 
 __all__ = ["create_lion", "destroy_lion", "lion_update"]
@@ -49,7 +48,7 @@ def lion_update(
 ) -> int:
     """Takes step number `step`, counted from 1, in place. `grads` is only read."""
     _optimizers.require(optimizer_id)
-    numbers = index(step) - 1, 1.0, lr, beta1, beta2, 0.0, weight_decay
+    numbers = count_before(step), 1.0, lr, beta1, beta2, 0.0, weight_decay
     update_one("lion_update", lion(), (params, grads, exp_avg), numbers)
     return 0
 

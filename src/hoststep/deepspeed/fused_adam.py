@@ -1,11 +1,11 @@
 """DeepSpeed's `fused_adam` op, for CPU and XPU tensors."""
 
 from collections.abc import Sequence
-from operator import index
 
 from torch import Tensor
 
 from hoststep.deepspeed._rules import adam
+from hoststep.deepspeed._settings import count_before
 from hoststep.deepspeed._updates import update_lists
 
 __all__ = ["multi_tensor_adam"]
@@ -32,6 +32,6 @@ def multi_tensor_adam(
     if mode not in (0, 1):
         raise ValueError(f"mode must be 0 for L2 decay or 1 for AdamW, not {mode}")
     variant = adam(bool(mode), bool(bias_correction))
-    numbers = index(step) - 1, 1.0, lr, beta1, beta2, eps, weight_decay
+    numbers = count_before(step), 1.0, lr, beta1, beta2, eps, weight_decay
     update_lists("multi_tensor_adam", variant, chunk_size, noop_flag, tensor_lists, numbers)
     return 0

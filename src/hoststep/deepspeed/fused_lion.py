@@ -1,11 +1,11 @@
 """DeepSpeed's `fused_lion` op, for CPU and XPU tensors."""
 
 from collections.abc import Sequence
-from operator import index
 
 from torch import Tensor
 
 from hoststep.deepspeed._rules import lion
+from hoststep.deepspeed._settings import count_before
 from hoststep.deepspeed._updates import update_lists
 
 __all__ = ["multi_tensor_lion"]
@@ -25,6 +25,6 @@ def multi_tensor_lion(
 
     No `chunk_size` changes the result. `noop_flag` must be zero.
     """
-    numbers = index(step) - 1, 1.0, lr, beta1, beta2, 0.0, weight_decay
+    numbers = count_before(step), 1.0, lr, beta1, beta2, 0.0, weight_decay
     update_lists("multi_tensor_lion", lion(), chunk_size, noop_flag, tensor_lists, numbers)
     return 0
