@@ -50,7 +50,7 @@ def test_the_rows_of_a_launch_have_their_own_kernels_and_scalars():
     pairs = zip(weights, (2.0, 0.5, 2.0), strict=False)
     rows = [set_scalars(bind(STEP, [weight, grad]), {"lr": lr}) for weight, lr in pairs]
     rows.insert(1, bind(SHARE, weights[3:]))
-    launch(rows, Work.PASSES)
+    launch(rows, Work.KERNELS)
     assert [weight.unique().item() for weight in weights] == [-1.0, 0.5, -1.0, 0.25]
 
 
@@ -71,11 +71,11 @@ def test_a_launch_covers_only_the_rows_span():
     expected = torch.arange(10, 10 + len(weight)) * scales.repeat_interleave(BLOCK)[: len(weight)]
     row = bind(RAMP, [weight, scales], first_index=10)
     row.span = 2 * BLOCK, len(weight)
-    launch([row], Work.PASSES)
+    launch([row], Work.KERNELS)
     assert not weight[: 2 * BLOCK].any()
     assert torch.equal(weight[2 * BLOCK :], expected[2 * BLOCK :])
     row.span = 0, 2 * BLOCK
-    launch([row], Work.PASSES)
+    launch([row], Work.KERNELS)
     assert torch.equal(weight, expected)
 
 

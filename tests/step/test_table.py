@@ -79,5 +79,5 @@ def test_shared_memory_is_updated_in_turn_from_inputs_as_they_were(monkeypatch, 
     table = Table([slot_for(pair, [Role.WRITTEN, Role.READ], bind(MIX, pair)) for pair in given])
     tangled = table.probe(None, None, given, [], [])
     for wave in table.untangle(given) if tangled else [table.active()]:
-        launch([table.slots[index].row for index in wave], Work.PASSES)
+        launch([table.slots[index].row for index in wave], Work.KERNELS)
     assert torch.equal(memory, expected)

@@ -1,7 +1,7 @@
 """Builds kernels out of rules and formats."""
 
+from hoststep._kernels.around import conversion_kernel, square_sum_kernel
 from hoststep._kernels.noise import noise_scalars
-from hoststep._kernels.passes import conversion_kernel, square_sum_kernel
 from hoststep._kernels.rule import Rule, form_of, numbers_in, numbers_of
 from hoststep._kernels.state import State
 from hoststep._kernels.tracing.calls import torch_call

@@ -4,7 +4,6 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, ClassVar, overload
 
 import torch
@@ -12,24 +11,23 @@ from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from hoststep._kernels import Rule, numbers_of
+from hoststep._kernels import Rule
+from hoststep._optim import groups
 from hoststep._options import (
     FORMAT_VERSION,
     VERSION_KEY,
-    WHOLE,
     Options,
-    check_agreement,
     in_group,
     parameter_name,
     read_loss_scale,
-    without_unused,
 )
 from hoststep._placement.checks import Naming
 from hoststep._placement.uncompiled import uncompiled
 from hoststep._state import stored
 from hoststep._state.conform import conformed
 from hoststep._state.storage import storage_for
-from hoststep._state.tensors import WEIGHT_DTYPES, StateDict, state_device
+from hoststep._state.tensors import StateDict, state_device
+from hoststep._step.roster import needs_of
 from hoststep._step.stepper import Stepper
 
 _ORDINALS = "_hoststep_ordinals"
@@ -40,14 +38,6 @@ def _gets_fp16_gradient(param: Tensor) -> bool:
     if param.grad is None:
         return param.requires_grad and param.dtype is torch.float16
     return param.grad.dtype is torch.float16
-
-
-def _split_off_names(group: dict[str, Any]) -> None:
-    """torch does this itself only from 2.6 on."""
-    if not isinstance(group["params"], Tensor | set):
-        group["params"] = given = list(group["params"])
-        if given and all(isinstance(pair, tuple) for pair in given):
-            group["param_names"], group["params"] = map(list, zip(*given, strict=True))
 
 
 def evaluate(closure: Callable[[], Any] | None) -> Any:
@@ -67,6 +57,8 @@ class BaseOptimizer(Optimizer):
     _signature: ClassVar[inspect.Signature]
     _fixed: ClassVar[Mapping[str, Any]] = {}
     """Options that its name decides, so that neither the constructor nor a checkpoint does."""
+    _needs_own_class: ClassVar[bool] = False
+    """It has methods that its rule depends on, so it cannot be a group's rule in another class."""
     _holds_average = _in_backward = False
 
     def __init__(self, params: ParamsT, *args: Any, **kwargs: Any) -> None:
@@ -74,32 +66,51 @@ class BaseOptimizer(Optimizer):
             given = self._signature.bind(params, *args, **kwargs).arguments
         except TypeError as error:
             raise TypeError(f"{type(self).__name__}() {error}") from None
-        defaults = self._options.parsed(
-            {name: given.get(name, default) for name, default in self._options.defaults.items()}
-        )
-        self._options.read(defaults)
+        spec = self._options
+        listed = (name for name in spec.defaults if name not in spec.unlisted)
+        defaults = spec.parsed({name: given.get(name, spec.defaults[name]) for name in listed})
+        budget = spec.read(defaults)["device_budget"]
         self._lock = threading.RLock()
-        super().__init__(params, self._options.held(defaults) | {VERSION_KEY: FORMAT_VERSION})
-        self._stepper = Stepper(self._rule, self._own_options, {})
-        self._stepper.route_gradients(
-            self.param_groups
-        )  # The first backward comes before any step.
+        super().__init__(params, spec.held(defaults) | {VERSION_KEY: FORMAT_VERSION})
+        if budget is not None and not any(group["offload"] for group in self.param_groups):
+            raise ValueError(
+                f"Invalid device_budget={defaults['device_budget']!r}: what does not fit goes to "
+                "the host, so it needs offload=True"
+            )
+        self._start_stepper({})
+
+    def _start_stepper(self, ordinals: dict[Tensor, int]) -> None:
+        rule_of = functools.partial(groups.rule_of, type(self), self.defaults)
+        self._stepper: Stepper = Stepper(rule_of, ordinals, vars(self).get("_stepper"))
+        self._stepper.plan(self.param_groups, self.state)
+        self._stepper.route_gradients(self.param_groups)  # A backward comes before the first step.
 
     @property
-    def _own_options(self) -> Options:
-        return replace(self._options, defaults={**self._options.defaults, **self.defaults})
+    def state(self) -> Any:
+        """A step that a GPU may skip has been counted in advance. This puts the counts right."""
+        own = vars(self)
+        if "_stepper" in own:
+            own["_stepper"].settle()
+        if "state" not in own:  # A wrapper that derives from this class then looks further.
+            raise AttributeError("state")
+        return own["state"]
+
+    @state.setter
+    def state(self, states: Any) -> None:
+        vars(self)["state"] = states
 
     def _class_of(self, group: Mapping[str, Any]) -> type["BaseOptimizer"]:
         """The class whose rule a param group follows."""
-        return type(self)
+        kind: type[BaseOptimizer] = groups.class_of(type(self), group)
+        return kind
 
     def _options_of(self, group: Mapping[str, Any]) -> Options:
         """The options that a param group has, with their defaults."""
-        return self._own_options
+        return groups.rule_of(type(self), self.defaults, group)[1]
 
     def _placed(self, param: Tensor, options: Mapping[str, Any]) -> Mapping[str, Any]:
         """A group's options, with "offload" as it is for this one of its weights."""
-        return options
+        return {**options, "offload": False} if id(param) in self._stepper.budget.kept else options
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {_ORDINALS: self._stepper.ordinals.known}
@@ -109,45 +120,21 @@ class BaseOptimizer(Optimizer):
         ordinals = state.pop(_ORDINALS, {})
         super().__setstate__(state)
         vars(self).setdefault("_lock", threading.RLock())
-        # A load comes through here too, and gradients may be waiting on the host.
-        offload = self._stepper.offload if "_stepper" in vars(self) else None
-        self._stepper = Stepper(self._rule, self._own_options, dict(ordinals), offload)
-        self._stepper.route_gradients(self.param_groups)
+        self._start_stepper(dict(ordinals))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):
-            where, spec = in_group(len(self.param_groups)), self._own_options
-            param_group.update(self._options.parsed(param_group, where))
-            # A checkpoint may have changed the whole optimizer's options since construction.
-            first = self.param_groups[0] if self.param_groups else self.defaults
-            whole = {name: first.get(name, spec.defaults[name]) for name in WHOLE}
-            options = spec.read(whole | param_group, where)
-            check_agreement(spec.read(whole), options, where)
-            param_group.update(without_unused(whole))
-            _split_off_names(param_group)
-            self._try_rule(param_group, options)
         self._refuse_in_backward("add_param_group()")
+        if isinstance(param_group, dict):
+            param_group.update(
+                groups.completed(type(self), self.defaults, self.param_groups, param_group)
+            )
+        foreign = self.defaults.keys() - set(param_group) - {VERSION_KEY}
         super().add_param_group(param_group)
+        for name in foreign & self._rule.parameters.keys():  # torch has put in all of the defaults.
+            if name not in self._class_of(param_group)._rule.parameters:
+                del param_group[name]
         if "_stepper" in vars(self):
             self._stepper.route_gradients(self.param_groups)
-
-    def _try_rule(self, group: dict[str, Any], options: Mapping[str, Any]) -> None:
-        """So that a mistake in the rule, or options that it refuses, show before training."""
-        params = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
-        numbers = numbers_of(options)
-        trained = (
-            p
-            for p in params
-            if isinstance(p, Tensor) and p.requires_grad and p.dtype in WEIGHT_DTYPES
-        )
-        for param in {param.dim(): param for param in trained}.values():
-            trace = storage_for(param, self._rule, options).trace
-            try:
-                error = trace.error_for(numbers)
-            except KeyError:  # It depends on the step or the weight, so the step will tell.
-                continue
-            if error:
-                raise error
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -220,11 +207,12 @@ class BaseOptimizer(Optimizer):
     @property
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm, unscaled and unclipped. None if it took no norm."""
-        return self._stepper.norm and self._stepper.norm.as_tensor()
+        return self._stepper.around.norm.value()
 
     @property
     def step_skipped(self) -> bool:
         """Whether the last step was skipped for a gradient that was not finite."""
+        self._stepper.settle()
         return self._stepper.skipped
 
     @uncompiled
@@ -239,22 +227,38 @@ class BaseOptimizer(Optimizer):
         results = []
         with self._lock:
             self._refuse_in_backward("reading the state")
-            every = self._own_options.running().read_all(self.param_groups)
-            for index, (group, options) in enumerate(zip(self.param_groups, every, strict=True)):
+            for index, group in enumerate(self.param_groups):
+                options = self._options_of(group).running().read(group, in_group(index))
                 for position, param in enumerate(group["params"]):
                     with Naming(parameter_name(group, index, position)):
-                        results.append(visit(param, self.state.get(param, {}), options))
+                        state = self.state.get(param, {})
+                        results.append(visit(param, state, self._placed(param, options)))
         return results
 
     def master_weights(self) -> list[Tensor]:
         """Copies of the weights at full precision, in parameter order."""
         return self._each(master_weight)
 
+    def memory(self) -> dict[str, int]:
+        """The bytes of state on the "device", which is wherever the weights are, and on the "host".
+
+        It counts what the first step will create, and under FSDP2 this rank's shards.
+        """
+        with self._lock:
+            self._refuse_in_backward("memory()")
+            self._stepper.read_groups(self.param_groups, self.state)
+            needs = needs_of(self._stepper.rule_of, self.param_groups, self.state)
+            found = {"device": 0, "host": 0}
+            for key, _, nbytes, may_leave in {need.key: need for need in needs}.values():
+                leaves = may_leave and key not in self._stepper.budget.kept
+                found["host" if leaves else "device"] += nbytes
+            return found
+
     def share_memory(self) -> None:
         """Creates the state now, in shared memory, for training from several processes."""
 
         def share(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> None:
-            storage = storage_for(param, self._rule, options)
+            storage = storage_for(param, self._class_of(options)._rule, options)
             self.state[param] = state = conformed(param, state, storage, options)
             for key in (*(buffer.name for buffer in storage.buffers), *storage.lines):
                 state[key].share_memory_()

@@ -7,15 +7,29 @@ from typing import Any
 
 from hoststep._kernels import Rule, RuleError, State
 from hoststep._kernels.tracing.surroundings import undecorated
+from hoststep._kernels.update import AVERAGED_STEPS
 from hoststep._optim.optimizer import HostOptimizer
-from hoststep._options import SHARED, TORCH_SWITCHES, VERSION_KEY, Options, Reader, reader_for
+from hoststep._options import (
+    SHARED,
+    SIZE,
+    TORCH_SWITCHES,
+    VERSION_KEY,
+    Options,
+    Reader,
+    number,
+    read_rule,
+    reader_for,
+)
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, ORDINAL_KEY
+from hoststep._step.group import shared_states
 
 Decorator = Callable[[Callable[..., Any]], type[HostOptimizer]]
 
 _TAKEN_KEYS = {"step", "weight", "grad", "copy", "named", "result", "carry"}
 _TAKEN_KEYS |= {BLOCK_LAYOUT_KEY, ORDINAL_KEY}
-_TAKEN_OPTIONS = {"params", "param_names", VERSION_KEY, *SHARED} - {"maximize"}
+_TAKEN_OPTIONS = {"params", "param_names", "rule", AVERAGED_STEPS, VERSION_KEY, *SHARED} - {
+    "maximize"
+}
 
 
 def _check(rule: Rule) -> None:
@@ -40,6 +54,8 @@ def _check(rule: Rule) -> None:
             or name.endswith(("_codes", "_scales"))
         ):
             raise mistake(f"the optimizer uses the name {name!r} itself; give this state another")
+        if name in shared_states(rule) and name in {*rule.parameters, *_TAKEN_OPTIONS, *SHARED}:
+            raise mistake(f"{name} stands in each param group, so no option can have that name")
         if isinstance(state.init, str) and state.init not in rule.parameters:
             raise mistake(
                 f"{name} starts at the option {state.init!r}, which the rule does not take"
@@ -65,7 +81,10 @@ def make_class(
     readers = {
         name: known.get(name) or reader_for(name, p.default) for name, p in parameters.items()
     }
-    options = Options(readers, {name: p.default for name, p in parameters.items()}, check)
+    unlisted = {"rule": None, AVERAGED_STEPS: 0.0} | dict.fromkeys(shared_states(rule), 0.0)
+    readers |= dict.fromkeys(unlisted, number) | {"rule": read_rule, AVERAGED_STEPS: SIZE}
+    defaults = {name: p.default for name, p in parameters.items()} | unlisted
+    options = Options(readers, defaults, check, frozenset(unlisted))
     first = Parameter("params", Parameter.POSITIONAL_OR_KEYWORD)
     signature = inspect.Signature(
         [first, *(p for name, p in parameters.items() if name not in fixed)]

@@ -57,21 +57,19 @@ class SteppingInBackward(BaseOptimizer):
             self._refuse_under_average("step_in_backward()")
             stepper = self._stepper
             stepper.read_groups(self.param_groups, self.state)
-            if stepper.measures and not stepper.offload:
-                name = (
-                    "skip_nonfinite" if stepper.whole["max_grad_norm"] is None else "max_grad_norm"
-                )
+            cause = stepper.why_all_gradients(self.state)
+            if cause and not any(group.read["offload"] for group, _ in stepper.groups()):
                 raise ValueError(
-                    f"{name} needs the norm of every gradient before the first update, and "
+                    f"{cause} of every gradient before the first update, and "
                     "step_in_backward() would have freed them. Pass offload=True, so that they "
                     "wait on the host, or call backward() and then step()"
                 )
             hooked = self._optimizer_step_pre_hooks or torch_optimizer._global_optimizer_pre_hooks
-            if hooked and not stepper.measures:
+            if hooked and not cause:
                 raise RuntimeError(
                     "a step pre-hook expects every gradient, and under step_in_backward() they "
                     "never exist together; remove it, or call backward() and then step()"
                 )
-            step = None if stepper.measures else InBackward(stepper, self.state, loss_scale)
+            step = None if cause else InBackward(stepper, self.state, loss_scale)
             self._in_backward = stepper.within_block = True
             return step

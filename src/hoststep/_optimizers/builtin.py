@@ -6,7 +6,7 @@ from typing import Any
 from hoststep._kernels import Rule, State
 from hoststep._kernels.rule import Sparse
 from hoststep._optim.decorator import Decorator, make_class
-from hoststep._options import BETAS, RATE, SIZE, Reader
+from hoststep._options import BETAS, BUILT_IN, RATE, SIZE, Reader
 
 _USUAL_LIMITS: dict[str, Reader] = {
     "lr": RATE,
@@ -29,6 +29,7 @@ def builtin(
         rule = Rule(function, states, sparse, sealed=True)
         made = make_class(rule, _USUAL_LIMITS | dict(limits), **of_class)
         made.__module__ = "hoststep"  # Pickles record this path, so it must be the public one.
+        BUILT_IN[made.__name__] = made
         return made
 
     return decorate

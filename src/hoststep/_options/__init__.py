@@ -1,6 +1,7 @@
 """Checks a param group's options, and reads them as plain Python values."""
 
 import math
+import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -16,9 +17,15 @@ Reader = Callable[[Any], Any]
 
 VERSION_KEY = "hoststep_format"
 FORMAT_VERSION = 1
-WHOLE = ("max_grad_norm", "skip_nonfinite", "seed", "undo", "offload", "release_grads")
+WHOLE = ("max_grad_norm", "skip_nonfinite", "seed", "undo", "device_budget")
 """Options of the whole optimizer. Every group holds them, and all must agree."""
-_HELD_IF_USED = ("ema_decay", "release_grads")
+BUILT_IN: dict[str, type] = {}
+"""The classes that a group's "rule" may give by name."""
+_UNITS = {"": 1} | {
+    prefix + binary: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for binary, base in (("", 1000), ("i", 1024))
+}
 
 
 def plain(value: Any) -> Any:
@@ -98,7 +105,11 @@ def one_of(*choices: Any) -> Reader:
 
 @dataclass(frozen=True)
 class HeldIfUsed:
-    """The reader of an option that older checkpoints lack. See `without_unused`."""
+    """The reader of an option that older checkpoints lack.
+
+    torch.distributed.checkpoint refuses a checkpoint that lacks any key of a live param group. So
+    a group holds such an option only if it differs from its default.
+    """
 
     reader: Reader
 
@@ -153,6 +164,27 @@ def _state_dtype(value: Any) -> Any:
     return one_of(None, torch.float32, torch.bfloat16, torch.int8)(value)
 
 
+def _budget(value: Any) -> int | str:
+    if (value := plain(value)) == "auto":
+        return "auto"
+    if isinstance(value, str) and (
+        found := re.fullmatch(r"\s*([\d.]+)\s*(\w*?)b?\s*", value.lower())
+    ):
+        value = float(found[1]) * _UNITS.get(found[2], math.nan)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise ValueError('None, "auto", a number of bytes, or text such as "6GiB" or "1.5 GB"')
+    return int(value)
+
+
+def read_rule(value: Any) -> Any:
+    if isinstance(value, str):
+        by_name = {name.lower(): kind for name, kind in BUILT_IN.items()}
+        value = by_name.get(value.lower().removeprefix("hoststep."), value)
+    if value is not None and not (isinstance(value, type) and hasattr(value, "_rule")):
+        raise ValueError(f"a hoststep optimizer's class, or one of {', '.join(sorted(BUILT_IN))}")
+    return value
+
+
 def _off(reason: str) -> Reader:
     def read(value: Any) -> bool:
         if value:
@@ -166,13 +198,15 @@ SHARED: dict[str, tuple[Any, Reader]] = {
     "maximize": (False, FLAG),
     "state_dtype": (None, _state_dtype),
     "rounding": ("compensated", one_of(*ROUNDINGS)),
-    "ema_decay": (None, optional(FRACTION)),
+    "ema_decay": (None, HeldIfUsed(optional(FRACTION))),
+    "ema_warmup": (False, HeldIfUsed(FLAG)),
     "max_grad_norm": (None, optional(_max_norm)),
     "skip_nonfinite": (False, FLAG),
     "seed": (0, _seed),
     "undo": (False, FLAG),
     "offload": (False, FLAG),
-    "release_grads": (False, FLAG),
+    "release_grads": (False, HeldIfUsed(FLAG)),
+    "device_budget": (None, HeldIfUsed(optional(_budget))),
 }
 """The options of every optimizer, with their defaults."""
 
@@ -216,6 +250,8 @@ class Options:
     """A group that a framework built by hand may lack options; those take their defaults."""
     check: Callable[[Mapping[str, Any]], None] | None = None
     """Raises for options that do not go together."""
+    unlisted: frozenset[str] = frozenset()
+    """What a group may hold, but no constructor takes: its rule, and the numbers a step keeps."""
 
     def running(self) -> "Options":
         """What is accepted once training has begun."""
@@ -226,7 +262,9 @@ class Options:
     def parsed(self, values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
         """With real values in place of text, so that a scheduler can compute with them."""
         return {
-            name: self._parsed(name, value, where) if name in self.readers else value
+            name: self._parsed(name, value, where)
+            if name in self.readers and name != "rule"
+            else value
             for name, value in values.items()
         }
 
@@ -250,15 +288,15 @@ class Options:
         """What a param group holds. Call it on a class's options, which have its defaults."""
         return {
             name: value
-            for name, value in without_unused(values).items()
+            for name, value in values.items()
             if not isinstance(self.readers.get(name), HeldIfUsed) or value != self.defaults[name]
         }
 
+    def read_one(self, group: Mapping[str, Any], name: str, where: str = "") -> Any:
+        return read_option(name, group.get(name, self.defaults[name]), self.readers[name], where)
+
     def read(self, group: Mapping[str, Any], where: str = "") -> dict[str, Any]:
-        options = {
-            name: read_option(name, group.get(name, self.defaults[name]), reader, where)
-            for name, reader in self.readers.items()
-        }
+        options = {name: self.read_one(group, name, where) for name in self.readers}
         if options.get("release_grads") and not options["offload"]:
             raise ValueError(
                 f"Invalid release_grads=True{where}: gradients go to the host, so it needs "
@@ -273,14 +311,6 @@ class Options:
         for index, options in enumerate(every):
             check_agreement(every[0], options, in_group(index))
         return every
-
-
-def without_unused(options: Mapping[str, Any]) -> dict[str, Any]:
-    """What a param group holds. torch.distributed.checkpoint requires each of a group's keys of a
-    checkpoint, so an option that older checkpoints lack is there only if it is used.
-    """
-    unused = {name for name in _HELD_IF_USED if not is_on(options.get(name))}
-    return {name: value for name, value in options.items() if name not in unused}
 
 
 def is_on(value: Any) -> bool:

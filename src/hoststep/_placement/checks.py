@@ -7,7 +7,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from hoststep._backends import DEVICE_TYPES
 from hoststep._backends.memory import check_backed, extent, is_wrapper, overlaps_itself
 from hoststep._placement.overlap import Spans
 
@@ -24,6 +23,14 @@ class Naming:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, TypeError | ValueError | RuntimeError):
             error.args = (f"{self._name}: {error}",)
+
+
+def explain(error: BaseException, text: str) -> None:
+    """Adds to the error's message. It keeps its class, since loops catch OutOfMemoryError."""
+    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]}\n{text}",)
+    else:
+        vars(error).setdefault("__notes__", []).append(text)
 
 
 def check_addressable(tensor: object, role: str) -> None:
@@ -48,14 +55,6 @@ def is_addressable(tensor: object) -> bool:
     except (TypeError, ValueError):
         return False
     return True
-
-
-def check_device(device: torch.device, role: str) -> None:
-    if device.type not in DEVICE_TYPES:
-        advice = (
-            "" if device.type in ("meta", "mps") else "; pass offload=True to update it on the host"
-        )
-        raise ValueError(f"{role} is on {device}, where hoststep has no kernels{advice}")
 
 
 def check_writable(weight: Tensor, role: str = "weight") -> int:

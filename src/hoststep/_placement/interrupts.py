@@ -50,12 +50,12 @@ class Uninterrupted:
     It uses `_signal`, since `signal` converts handlers to enums, at more cost than a small step.
     """
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> "Uninterrupted":
         self._pending: dict[int, FrameType | None] = {}
         self._handlers: dict[int, Callable[..., Any]] = {}
         self._holding = False
         if threading.current_thread() is not threading.main_thread():  # It alone runs handlers.
-            return
+            return self
         found = zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True)
         self._handlers = {number: handler for number, handler in found if callable(handler)}
         try:
@@ -65,6 +65,7 @@ class Uninterrupted:
         except BaseException:
             self.__exit__()
             raise
+        return self
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         """Outside the block it passes signals on, in case one has kept it from being removed."""
@@ -79,6 +80,12 @@ class Uninterrupted:
 
     def _deliver(self, number: int) -> None:
         self._handlers[number](number, self._pending[number])
+
+    def pause(self) -> None:
+        """Runs the handlers of the signals that have come so far. The block stays in force."""
+        while self._pending:
+            number = next(iter(self._pending))
+            self._handlers[number](number, self._pending.pop(number))
 
     def __exit__(self, *exception: object) -> None:
         try:

@@ -15,6 +15,7 @@ from hoststep._ir import Kernel
 Order = tuple[int, ...]
 """Dimensions, from the slowest in memory to the fastest."""
 
+Shape = tuple[int, ...]
 Description = tuple[torch.dtype, Sequence[int], tuple[int, ...]]
 """A tensor's dtype, shape and strides."""
 
@@ -64,31 +65,35 @@ def _merge(sizes: list[int], strides: list[list[int]]) -> None:
 
 
 @lru_cache(maxsize=4096)
-def plan_walk(kernel: Kernel, descriptions: tuple[Description, ...]) -> Walk:
-    """Elements are visited in the memory order of the first buffer.
+def plan_walk(
+    kernel: Kernel, descriptions: tuple[Description | None, ...], shape: Shape, order: Order
+) -> Walk:
+    """Visits the indices of `shape` in `order`. A buffer with no description is a plain array.
 
     Raises ValueError or TypeError for tensors that do not fit the kernel or each other.
     """
-    _, shape, lead_strides = descriptions[0]
     elements = math.prod(shape)
-    fastest_first = [dim for dim in reversed(_order(shape, lead_strides)) if shape[dim] > 1]
+    fastest_first = [dim for dim in reversed(order) if shape[dim] > 1]
     sizes = [shape[dim] for dim in fastest_first]
     walked: dict[int, list[int]] = {}
-    for slot, (buffer, (dtype, own_shape, strides)) in enumerate(
-        zip(kernel.buffers, descriptions, strict=True)
-    ):
-        expected = (buffer.length(elements),) if buffer.per_block else tuple(shape)
+    for slot, (buffer, description) in enumerate(zip(kernel.buffers, descriptions, strict=True)):
+        if description is None:
+            continue
+        dtype, own_shape, strides = description
         if dtype is not buffer.dtype:
             raise TypeError(f"{buffer.name} has dtype {dtype}, but must have {buffer.dtype}")
+        if buffer.uniform or buffer in kernel.results:  # These are never a user's tensors.
+            continue
+        expected = (buffer.length(elements),) if buffer.per_block else shape
         if tuple(own_shape) != expected:
             raise ValueError(
                 f"{buffer.name} has shape {tuple(own_shape)}, but must have {expected}"
             )
         if elements and buffer in kernel.stores and overlaps_itself(own_shape, strides):
             raise ValueError(f"{buffer.name} overlaps itself in memory; give it a clone()")
-        if not buffer.per_block:
+        if buffer in kernel.walked:
             walked[slot] = [strides[dim] for dim in fastest_first]
-        elif expected[0] > 1 and strides != (1,):
+        elif buffer.per_block and expected[0] > 1 and strides != (1,):
             raise ValueError(f"{buffer.name} must be contiguous")
 
     _merge(sizes, list(walked.values()))
@@ -101,27 +106,36 @@ def plan_walk(kernel: Kernel, descriptions: tuple[Description, ...]) -> Walk:
     return Walk(elements, gaps)
 
 
-_APART = (1 << 61) - 1  # A stride that no dimension joins, and that none is slower than.
+class Picks(NamedTuple):
+    """The rows that a sparse gradient names: int64s that the caller has found to be in range."""
+
+    rows: Tensor
+    picked: tuple[bool, ...]
+    """For each buffer: whether it has all rows. The others have only those that are named."""
+
+
+_APART = (1 << 61) - 1  # A stride that no other dimension can be merged with.
 
 
 def plan_picked_walk(
-    kernel: Kernel, descriptions: tuple[Description, ...], picked: Sequence[bool], rows: Tensor
+    kernel: Kernel,
+    descriptions: tuple[Description | None, ...],
+    shape: Shape,
+    order: Order,
+    picks: Picks,
 ) -> Walk:
-    """Visits only `rows` of the `picked` buffers. The others have just as many rows as that."""
+    """`order` starts with the rows. Two stand for any number, so one plan serves every step."""
     two_rows = tuple(
-        (dtype, (2, *shape[1:]), (_APART, *strides[1:]) if is_picked else strides)
-        for (dtype, shape, strides), is_picked in zip(descriptions, picked, strict=True)
+        own and (own[0], (2, *own[1][1:]), (_APART, *own[2][1:]) if is_picked else own[2])
+        for own, is_picked in zip(descriptions, picks.picked, strict=True)
     )
-    elements, found = plan_walk(kernel, two_rows)
+    elements, found = plan_walk(kernel, two_rows, (2, *shape[1:]), order)
     if found is None:
         return Walk(0, None)
     of_buffers = tuple(
-        (*steps[:-1], strides[0]) if steps and is_picked else steps
-        for steps, (_, _, strides), is_picked in zip(
-            found.of_buffers, descriptions, picked, strict=True
-        )
+        (*steps[:-1], own[2][0]) if steps and own and is_picked else steps
+        for steps, own, is_picked in zip(found.of_buffers, descriptions, picks.picked, strict=True)
     )
-    picks = tuple(rows.data_ptr() * is_picked for is_picked in picked)
-    return Walk(
-        elements // 2 * len(rows), Strides((*found.sizes[:-1], len(rows)), of_buffers, picks)
-    )
+    addresses = tuple(picks.rows.data_ptr() * is_picked for is_picked in picks.picked)
+    count = len(picks.rows)
+    return Walk(elements // 2 * count, Strides((*found.sizes[:-1], count), of_buffers, addresses))

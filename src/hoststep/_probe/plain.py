@@ -42,8 +42,7 @@ def _check(slot: "Slot", tensors: Sequence[Any], held: list[Any], written: list[
     for tensor, watch, extent in zip(tensors, watches.each, watches.extents, strict=True):
         slot.row.addresses[watch.place] = tensor.data_ptr() if extent else 0
         (written if watch.role == Role.WRITTEN else held).append(tensor)
-    if slot.norm_row:
-        slot.norm_row.addresses[0] = slot.row.addresses[watches.each[1].place]
+    slot.follow_links()
     return True
 
 

@@ -57,8 +57,9 @@ class SlotField(Fields):
     """The size of its state dict, or zero if only Python can find its tensors."""
     ROW = auto()
     ADDRESSES = auto()
-    NORM_ADDRESS = auto()
-    """Zero, or a second place for the gradient's address."""
+    LINKS = auto()
+    """Pairs of a place among ADDRESSES, and a word of another row that gets the same address."""
+    LINK_WORDS = auto()
     VERDICT = auto()
     HINTS = auto()
     """Where objects were at the last step, so that they can be prefetched. Never dereferenced."""

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from hoststep._backends import Row
@@ -14,7 +15,6 @@ class Slot:
     """It keeps no tensor alive but its weight. The probe points its rows at the tensors."""
 
     row: Row
-    norm_row: Row | None = None
     watches: Watches | None = None
     state_length = 0
     special = False
@@ -34,14 +34,18 @@ class Slot:
         self,
         watches: Sequence[Watch],
         row: Row,
-        norm_row: Row | None = None,
+        links: Sequence[tuple[int, Row, int]] = (),
         state_length: int = 0,
         special: bool = False,
     ) -> None:
-        """With a `state_length`, the probe finds the tensors. Otherwise it is given them."""
+        """With a `state_length`, the probe finds the tensors. Otherwise it is given them.
+
+        Each link is a place among `row`'s addresses, and a place in another row that needs it too.
+        """
         self.forget()
-        self.row, self.norm_row, self.state_length = row, norm_row, state_length
-        self.special = special or row.sycl_device is not None
+        self.row, self.links, self.state_length, self.special = row, links, state_length, special
+        pairs = ((place, start_of(other.addresses) + 8 * at) for place, other, at in links)
+        self._links = array("Q", chain.from_iterable(pairs))
         self.watches = shared_watches(tuple(watches))
         memoryview(self._record)[: SlotField.HINTS] = array(
             "Q",
@@ -52,10 +56,16 @@ class Slot:
                 state_length,
                 row.address,
                 start_of(row.addresses),
-                start_of(norm_row.addresses) if norm_row else 0,
+                start_of(self._links),
+                len(self._links),
                 Verdict.SPECIAL if self.special else 0,
             ),
         )
+
+    def follow_links(self) -> None:
+        """What the native probe does after it has found the addresses."""
+        for place, other, at in self.links:
+            other.addresses[at] = self.row.addresses[place]
 
     def spans(self) -> list[tuple[int, int, int]]:
         """Each tensor's first byte, end and role, as the last probe found them."""

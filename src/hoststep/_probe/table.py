@@ -88,13 +88,17 @@ class Table(Generic[_S]):
     def active(self) -> list[int]:
         return self._active[: self._record[_ACTIVE_COUNT]].tolist()
 
+    def has_idle(self) -> bool:
+        """Whether some slot has no gradient."""
+        return self._record[_ACTIVE_COUNT] < len(self.slots)
+
     def differing(self) -> list[int]:
         return self._differing[: self._record[TableField.DIFFERING_COUNT]].tolist()
 
-    def launch(self, work: int, grad_factor: float = 1.0, clip_factor: float = 1.0) -> int:
+    def launch(self, work: int, grad_factor: float = 1.0) -> int:
         """Runs the active slots, after a verdict of zero. The result is `_backends.launch`'s."""
         count = self._record[_ACTIVE_COUNT]
-        return launch_listed(self._rows_address, count, work, grad_factor, clip_factor)
+        return launch_listed(self._rows_address, count, work, grad_factor)
 
     def untangle(self, given: Given) -> list[list[int]]:
         """After a verdict of TANGLED, with every active slot's tensors given: waves of slots.
@@ -119,4 +123,5 @@ class Table(Generic[_S]):
                 )
                 given[index] = weight, flat.as_strided(grad.shape, grad.stride()), *rest
                 slot.row.addresses[slot.watches.each[1].place] = flat.data_ptr()
+                slot.follow_links()
         return [[active[place] for place in wave] for wave in overlap.waves(written)]

@@ -1,8 +1,9 @@
 """Which tensors make up one weight's state, and how kernels see them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from hoststep._formats import Format, Nearest, moment_format, weight_format
 from hoststep._ir import F32, F64, Buffer
 from hoststep._kernels import AVERAGE, Rule, Trace
-from hoststep._kernels.tracing.paths import formula_of
+from hoststep._placement import shards
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, WEIGHT_DTYPES, StateDict, raw, raw_buffer
 
 
@@ -77,8 +78,14 @@ class Storage:
         """For each of those, whether it has one value for each block."""
         return False, *(buffer.per_block for buffer in self.buffers)
 
-    def nbytes(self, elements: int) -> int:
-        return sum(buffer.length(elements) * buffer.dtype.itemsize for buffer in self.buffers)
+    def nbytes(self, param: Tensor) -> int:
+        """Of this rank's moments and lines."""
+        shape = shards.local(param).shape
+        elements = shape.numel() * (1 + param.is_complex())
+        kept = (self.rule.states[name].dims(len(shape)) for name in self.lines)
+        lines = sum(math.prod(n for dim, n in enumerate(shape) if dim in dims) for dims in kept)
+        moments = sum(buffer.length(elements) * buffer.dtype.itemsize for buffer in self.buffers)
+        return moments + lines * self.precise.itemsize
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -98,22 +105,37 @@ class Storage:
 
     @cached_property
     def takes_noise(self) -> bool:
-        return self.weight.takes_noise or any(format.takes_noise for _, format in self.moments)
+        formats = self.weight, *(format for _, format in self.moments)
+        return self.trace.draws_noise or any(format.takes_noise for format in formats)
 
     @cached_property
     def has_blocks(self) -> bool:
         return any(self.per_block)
 
     @cached_property
-    def staged(self) -> bool:
-        """Whether the update takes more than one kernel."""
-        of_tensors = (formula_of(self.trace.states[name]) is None for name in self.cells[1:])
-        return self.trace.calls_torch or bool(self.lines) or any(of_tensors)
+    def checked(self) -> tuple[str, ...]:
+        """Those of `unsigned` that the rule might make negative, for all that the trace shows."""
+        return tuple(name for name in self.unsigned if name in self.trace.unproven)
 
+    @cached_property
+    def guarded(self) -> Trace:
+        """The trace, which also refuses options that would make one of `unsigned` negative."""
+        return self.trace.guarding(self.unsigned)
 
-@cache
-def _storage(rule: Rule, trace: Trace, switches: tuple[Any, ...], *others: Any) -> Storage:
-    return Storage(rule, trace, dict(switches), *others)
+    @cached_property
+    def unsigned(self) -> tuple[str, ...]:
+        """The moments whose format cannot hold a negative value."""
+        declared = self.rule.states
+        return tuple(
+            name
+            for name, format in self.moments
+            if declared[name].nonnegative and len(format.buffers(name)) > 1
+        )
+
+    @cached_property
+    def needs_all_weights(self) -> bool:
+        """Whether no weight can be updated before every gradient exists."""
+        return bool(self.trace.totals or self._used("optimizer", "group"))
 
 
 def precise_dtype(param: Tensor) -> torch.dtype:
@@ -128,4 +150,8 @@ def storage_for(param: Tensor, rule: Rule, options: Mapping[str, Any]) -> Storag
     trace, switches = rule.trace(options, param.dim(), F64 if precise is torch.float64 else F32)
     weight = weight_format(param.dtype.to_real(), options["rounding"])
     averaged = options["ema_decay"] is not None
-    return _storage(rule, trace, switches, weight, precise, options["state_dtype"], averaged)
+    key = switches, weight, precise, options["state_dtype"], averaged
+    if key not in trace.made:
+        trace.made[key] = Storage(rule, trace, dict(switches), *key[1:])
+    storage: Storage = trace.made[key]
+    return storage

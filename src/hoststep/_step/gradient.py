@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hoststep._backends import check_served
 from hoststep._kernels import Rule
 from hoststep._placement import shards
-from hoststep._placement.checks import check_addressable, check_device
+from hoststep._placement.checks import check_addressable
 from hoststep._state.storage import Storage
 from hoststep._state.stored import check_readable
 from hoststep._state.tensors import WEIGHT_DTYPES, raw, state_device
@@ -29,9 +30,7 @@ def check_pair(param: Tensor, grad: Tensor, rule: Rule, options: Mapping[str, An
     sharded = shards.is_sharded(param)
     check_addressable(shards.local(param), "the weight")
     if not options["offload"] or param.is_meta:
-        check_device(param.device, "the weight")
-    if sharded and options["offload"]:
-        raise ValueError("offload=True does not take DTensors; use FSDP2's CPUOffloadPolicy")
+        check_served(shards.local(param).device)
     if sharded and param.is_complex():
         raise TypeError("complex DTensors are not supported")
     if sharded != shards.is_sharded(grad):
@@ -55,7 +54,7 @@ def dense(param: Any, grad: Any) -> Tensor:
         grad = grad.redistribute(param.device_mesh, param.placements)
     values = shards.local(grad)
     if values._is_zerotensor():  # As `sgn` gives it. It has no storage.
-        return torch.zeros((), dtype=values.dtype, device=values.device).expand(values.shape)
+        return zeros_like(values, values.dtype)
     if values.is_conj() or values.is_neg():
         check_readable(values, "grad")
     return values.resolve_conj().resolve_neg()
@@ -68,17 +67,17 @@ def of_sparse(
     # With momentum, rows that are not named move too.
     every_row = storage.rule.sparse == "named rows, if stateless" and bool(storage.trace.states)
     by_rows = len(index) == 1 < param.dim()
-    # An average moves in every row, and offload's buckets hold them all.
-    if (
-        every_row
-        or storage.averaged
-        or options["offload"]
-        or not index
-        or (storage.staged and not by_rows)
-    ):
-        whole, named = sparse.made_dense(grad, index, values, state_device(param, options))
+    device = state_device(param, options)
+    if every_row or storage.averaged or not index or (storage.lines and not by_rows):
+        whole, named = sparse.made_dense(grad, index, values, device)  # Averages move in all rows.
         return Gradient(whole, None, None if every_row else named)
+    index, values = tuple(along.to(device) for along in index), values.to(device)
     if storage.has_blocks:
         selection, values = sparse.whole_blocks(raw(param), index, raw(values))
         return Gradient(values, selection, selection.named)
     return Gradient(values, sparse.Selection(index))
+
+
+def zeros_like(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """A gradient that takes no memory."""
+    return torch.zeros((), dtype=dtype, device=weight.device).expand(weight.shape)

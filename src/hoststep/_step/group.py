@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from hoststep._backends.words import start_of, words
-from hoststep._kernels import form_of, noise_scalars, numbers_in, numbers_of
+from hoststep._kernels import Rule, form_of, noise_scalars, numbers_in, numbers_of
 from hoststep._options import WHOLE, Options, Within, read_option
 from hoststep._probe.records import NEVER, GroupField, OptionField, Verdict
 
 _ABSENT, _UNREAD = object(), object()
-_IMMUTABLE = {float, int, bool, str, type(None), torch.dtype}
+_IMMUTABLE = {float, int, bool, str, type(None), type, torch.dtype}
 
 
 def _is_immutable(value: Any) -> bool:
@@ -23,20 +23,29 @@ def _as_words(*numbers: float) -> "array[int]":
     return array("Q", bytes(array("d", numbers)))
 
 
+def shared_states(rule: Rule) -> list[str]:
+    """The states that stand in the param groups, each as one float."""
+    return [name for name, state in rule.states.items() if state.per in ("optimizer", "group")]
+
+
 class Group:
-    """Its numbers may change. If anything else does, slots need another kernel and a new group.
+    """A rule and its options. If more than a number changes, its slots need a new group.
 
     The probe copies a float that a scheduler has set, so Python reads only other changes.
     """
 
-    def __init__(self, spec: Options, group: Mapping[str, Any], where: str) -> None:
-        self._spec = spec
+    def __init__(self, rule: Rule, spec: Options, group: Mapping[str, Any], where: str) -> None:
+        self.rule, self._spec = rule, spec
         self.read = spec.read(group, where)
         """The options as Python last found them."""
         numbers = numbers_of(self.read)
         numbers |= noise_scalars(self.read["seed"], 0)
-        self.names, self.numbers = tuple(numbers), array("d", numbers.values())
-        self._places = {name: place for place, name in enumerate(self.names)}
+        self.names = tuple(
+            f"state.{name}" if name in shared_states(rule) else name for name in numbers
+        )
+        """Those of the numbers, as formulas know them."""
+        self.numbers = array("d", numbers.values())
+        self._places = {name: place for place, name in enumerate(numbers)}
         self._float_options = {name: at for name, at in self._places.items() if name in self.read}
         self._switches: set[str] = set()
         self._seen = dict.fromkeys(self.read, _UNREAD)
@@ -59,6 +68,9 @@ class Group:
     def current(self) -> dict[str, Any]:
         """The options of this step, with the floats that the probe has copied."""
         return self.read | {name: self.numbers[at] for name, at in self._float_options.items()}
+
+    def named_numbers(self) -> dict[str, float]:
+        return dict(zip(self.names, self.numbers, strict=True))
 
     def add_switches(self, names: Iterable[str]) -> None:
         """These numbers decide which state there is, by being zero or not, so Python reads them."""

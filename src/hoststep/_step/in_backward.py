@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from hoststep._placement import overlap
-from hoststep._placement.checks import is_addressable
+from hoststep._placement.checks import explain, is_addressable
 from hoststep._placement.interrupts import Uninterrupted
 from hoststep._placement.offload.hooks import GradientHooks
 from hoststep._placement.offload.transfer import Transfer
 from hoststep._state.tensors import States
-from hoststep._step import undo, updating
-from hoststep._step.mending import Mended
+from hoststep._step import averages, undo
 from hoststep._step.slot import ParameterSlot
+from hoststep._step.step import Step
 from hoststep._step.stepper import Stepper
 
 BATCH_ELEMENTS = 1 << 20
@@ -55,20 +55,12 @@ def _entangled(params: Sequence[Tensor]) -> set[int]:
     return {id(param) for param, storage in zip(plain, storages, strict=True) if uses[storage] > 1}
 
 
-def _explain(error: BaseException, text: str) -> None:
-    """The error keeps its class, since loops catch OutOfMemoryError."""
-    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
-        error.args = (f"{error.args[0]}\n{text}",)
-    else:
-        vars(error).setdefault("__notes__", []).append(text)
-
-
 class InBackward:
     """Hooks check and queue each batch. With offload, the worker then updates it."""
 
     def __init__(self, stepper: Stepper, states: States, loss_scale: float) -> None:
         """The stepper has read the groups, and takes no norm."""
-        self._stepper, self._states, self._factors = stepper, states, (1 / loss_scale, 1.0)
+        self._stepper, self._states, self._grad_factor = stepper, states, 1 / loss_scale
         self._slots: dict[int, list[ParameterSlot]] = defaultdict(list)
         for slot in stepper.slots:
             self._slots[id(slot.weight)].append(slot)
@@ -80,8 +72,8 @@ class InBackward:
         self._filling: dict[object, list[Tensor]] = defaultdict(list)
         self._missing: dict[object, int] = {}
         self._ready: list[list[Tensor]] = []
-        self._updated = 0
-        self._past: list[undo.Entry] | None = [] if stepper.whole["undo"] else None
+        self._stepped: list[ParameterSlot] = []
+        self._past: undo.Past | None = [] if stepper.whole["undo"] else None
         self._transfers: list[Transfer] = []
         self._jobs: list[Future[None]] = []
         self._hooks = GradientHooks(self._take)
@@ -110,7 +102,7 @@ class InBackward:
 
     def _add_to_batch(self, param: Tensor) -> None:
         offload = self._stepper.offload
-        if offload is None:
+        if offload is None or not self._slots[id(param)][0].offloaded:
             key, size = None, param.numel()
             self._missing.setdefault(key, BATCH_ELEMENTS)
         elif found := offload.train_of(param):
@@ -138,26 +130,30 @@ class InBackward:
 
     def _run(self, slots: list[ParameterSlot]) -> None:
         stepper = self._stepper
-        table = stepper.table_of(slots)
-        step = stepper.run_or_mend(table, self._states, self._factors)
-        if step is not None:
-            if step.transfer:
-                self._transfers.append(step.transfer)
-            updating.check_scalars(step, self._factors)
-        self._updated += len(slots)
+        step = stepper.prepare(stepper.table_of(slots), self._states, self._grad_factor)
         if step is None:
-            return
-        if stepper.offload and step.transfer:
+            self._stepped += slots
+        elif stepper.offload and step.transfer:
+            self._transfers.append(step.transfer)
             # Now, so that a later node which saved one of these raises, whatever the worker's pace.
             increment_version([slot.weight for slot in slots])
-            self._jobs.append(stepper.offload.worker.submit(lambda: self._run_on_worker(step)))
+            if all(slot.offloaded and not slot.schedule.combines for slot in slots):
+                self._jobs.append(stepper.offload.worker.submit(lambda: self._run_on_worker(step)))
+            else:  # Collectives and a device's kernels must keep their order with backward's own.
+                self._take_step(step)
         else:
-            updating.Updating(step, self._factors, self._past).run()
+            self._take_step(step)
 
-    def _run_on_worker(self, step: Mended) -> None:
+    def _take_step(self, step: Step) -> None:
+        try:
+            step.run(self._past)
+        finally:
+            self._stepped += step.stepped
+
+    def _run_on_worker(self, step: Step) -> None:
         assert step.transfer
         step.transfer.select_device()
-        updating.Updating(step, self._factors, self._past).run()
+        self._take_step(step)
 
     def finish(self) -> None:
         """Updates what is left, including weights whose gradients came before the block."""
@@ -177,6 +173,10 @@ class InBackward:
         for job in self._jobs:
             job.result()
         self._end_offload()
+        with Uninterrupted(), torch.no_grad():
+            stepper, stepped = self._stepper, set(self._stepped)
+            others = (slot for slot in stepper.slots if slot not in stepped and stepper.averages)
+            stepper.finish_step(averages.find(others, self._states), self._states, self._past)
         self._stepper.skipped, self._stepper.past = False, self._past
 
     def _shares_a_train(self, params: Sequence[Tensor]) -> bool:
@@ -204,16 +204,16 @@ class InBackward:
             self._hooks.clear()
             self._settle()
             self._end_offload()
-            if not self._updated:
+            if not self._stepped:
                 return
             self._stepper.past = None
             text = "The step in backward was partly applied"
             if self._past is None:
                 text += (
-                    f": {self._updated} of {len(self._stepper.slots)} tensors were updated. Load a "
-                    "checkpoint, or pass undo=True to have such a step taken back."
+                    f": {len(self._stepped)} of {len(self._stepper.slots)} tensors were updated. "
+                    "Load a checkpoint, or pass undo=True to have such a step taken back."
                 )
             else:
                 undo.roll_back(self._past, self._states)
                 text += ", and has been taken back."
-            _explain(error, text)
+            explain(error, text)

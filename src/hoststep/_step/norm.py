@@ -1,32 +1,20 @@
-"""The read-only pass that takes the norm of all gradients, and what clipping makes of it."""
+"""The Map and the Combine that clipping puts in front of any rule: the norm of all gradients."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hoststep._backends import Row, Work, launch
-from hoststep._kernels import square_sum_kernel
+from hoststep._kernels.around import norm_kernel, square_sum_kernel
+from hoststep._kernels.update import FACTORS
+from hoststep._placement import collectives
 from hoststep._placement.binding import bind
-from hoststep._placement.shards import Split, add_across_ranks
+from hoststep._placement.shards import Split
 
-_SHRINK = 2.0**-600  # Brings the square of any float64 into range.
-_CLIP_EPSILON = 1e-6  # clip_grad_norm_'s.
-
-
-class Norm(NamedTuple):
-    value: float
-    """Finite if every gradient is, unless the norm itself is beyond float64."""
-    wide: bool
-    """Whether some gradient was float64."""
-
-    def as_tensor(self) -> Tensor:
-        wide = self.wide or torch.finfo(torch.float32).max < self.value < math.inf
-        return torch.tensor(
-            self.value, dtype=torch.float64 if wide else torch.float32, device="cpu"
-        )
+_HOST = torch.device("cpu")
 
 
 def is_measured(options: Mapping[str, Any]) -> bool:
@@ -34,36 +22,113 @@ def is_measured(options: Mapping[str, Any]) -> bool:
 
 
 def norm_row(grad: Tensor) -> Row:
-    return bind(square_sum_kernel(grad.dtype), [grad])
+    kernel = square_sum_kernel(grad.dtype)
+    return bind(kernel, [grad, *[None] * len(kernel.results)])
 
 
-def measure(
-    rows: Sequence[Row], splits: Sequence[Split | None] = (), known: Sequence[float] | None = None
-) -> Norm:
-    """`known` are the rows' sums, if they have been taken already."""
-    wide = [row for row in rows if row.scalars]
+class _OnDevice:
+    """Each gradient's sums, and the norm and FACTORS that come of them."""
 
-    def squares(prescale: float) -> list[float]:
-        for row in wide:
-            row.scalars[0] = prescale
-        launch(rows, Work.SUMS)
-        if any(splits):
-            add_across_ranks(splits, [row.sums for row in rows])
-        return [row.sums[0] for row in rows]
+    @torch.inference_mode(False)
+    def __init__(self, device: torch.device) -> None:
+        self.outcome = torch.ones(1 + len(FACTORS), dtype=torch.float64, device=device)
+        self.count = -1
 
-    total = sum(squares(1.0) if known is None else known)
-    if total == math.inf and wide:
-        terms = zip(squares(_SHRINK), rows, strict=True)
-        total = sum(term if row.scalars else term * _SHRINK * _SHRINK for term, row in terms)
-        return Norm(math.sqrt(total) / _SHRINK, True)
-    return Norm(math.sqrt(total), bool(wide))
+    @torch.inference_mode(False)
+    def resize(self, count: int) -> None:
+        columns = self.outcome.new_zeros(len(norm_kernel().buffers), count)
+        self.sums, self._first, self.count = columns[:2], columns[2:, 0], count
+        self.address, self.row = columns.data_ptr(), bind(norm_kernel(), list(columns))
+
+    def conclude(self, *scalars: float) -> None:
+        self.row.scalars[0], self.row.scalars[1], self.row.scalars[2] = scalars
+        launch([self.row], Work.KERNELS)
+        self.outcome.copy_(self._first)
 
 
-def factors(loss_scale: float, norm: Norm | None, limit: float | None) -> tuple[float, float]:
-    """What gradients are multiplied by: first to unscale them, then to clip them."""
-    if norm is None or limit is None or norm.value + _CLIP_EPSILON <= limit:
-        return 1 / loss_scale, 1.0
-    clip = limit / (norm.value + _CLIP_EPSILON)
-    # Too small a factor would lose its bits in fp32, so the other takes a power of two from it.
-    shared = 2.0**-60 if clip < 2.0**-100 else 1.0
-    return shared / loss_scale, clip / shared
+class Norm:
+    """Every device that updates a weight works the norm out, so none waits for the host."""
+
+    def __init__(self) -> None:
+        self._devices: dict[torch.device, _OnDevice] = {}
+        self.outcome: Tensor | None = None
+        """The last norm and FACTORS, on the host if it has taken part."""
+        self._wide = False
+
+    def _on(self, device: torch.device) -> _OnDevice:
+        if device not in self._devices:
+            self._devices[device] = _OnDevice(device)
+        return self._devices[device]
+
+    def factors(self, device: torch.device) -> dict[str, Tensor]:
+        """For an update's kernel. They stay where they are."""
+        outcome = self._on(device).outcome
+        return {buffer.name: outcome[place] for place, buffer in enumerate(FACTORS, 1)}
+
+    def measure(
+        self,
+        rows: Mapping[int, Row],
+        count: int,
+        splits: Mapping[Split, Sequence[int]] = {},
+        known: Callable[[], Mapping[int, float]] = dict,
+        loss_scale: float = 1.0,
+        limit: float | None = None,
+        skips: bool = False,
+    ) -> Tensor:
+        """`rows` and `splits` go by position among `count` weights. One with no row counts as zero.
+
+        `known` waits for the gradients that are on their way to the host, and gives the sums of
+        those that come with one.
+        """
+        by_device: dict[torch.device, dict[int, Row]] = {}
+        for position, row in rows.items():
+            by_device.setdefault(row.device, {})[position] = row
+        used, self._wide = [], False
+        for device in sorted(by_device or [_HOST], key=_HOST.__eq__):  # The host's work comes last.
+            used.append(on_device := self._on(device))
+            if on_device.count != max(count, 1):
+                on_device.resize(max(count, 1))
+            on_device.sums.zero_()
+            given, listed, start = known() if device == _HOST else {}, [], on_device.address
+            for position, row in by_device.get(device, {}).items():
+                row.addresses[1] = start + 8 * position
+                if len(row.addresses) > 2:
+                    row.addresses[2], self._wide = start + 8 * (count + position), True
+                elif position in given:
+                    on_device.sums[0, position] = given[position]
+                    continue
+                listed.append(row)
+            launch(listed, Work.KERNELS)
+        sums = used[-1].sums
+        for other in used[:-1]:  # Each position is zero on all devices but one.
+            sums += other.sums.to(sums.device)
+        if splits:
+            parts = [collectives.Part(sums[:, at], *split) for split, at in splits.items()]
+            collectives.combine(parts)
+            for at, part in zip(splits.values(), parts, strict=True):
+                sums[:, at] = part.tensor
+        used[-1].conclude(loss_scale, math.inf if limit is None else limit, skips)
+        self.outcome = used[-1].outcome
+        for other in used[:-1]:
+            other.outcome.copy_(self.outcome)
+        return self.outcome
+
+    def value(self) -> Tensor | None:
+        if self.outcome is None:
+            return None
+        norm = self.outcome[0].item()
+        wide = self._wide or torch.finfo(torch.float32).max < norm < math.inf
+        return torch.tensor(norm, dtype=torch.float64 if wide else torch.float32, device="cpu")
+
+    def is_on_host(self) -> bool:
+        return self.outcome is None or self.outcome.is_cpu
+
+    def verdict(self) -> Callable[[], bool]:
+        """Whether the step proceeds. Asking waits for the norm, and for no work queued after it."""
+        assert self.outcome is not None
+        if self.outcome.is_cpu:
+            proceeds = bool(self.outcome.tolist()[-1])
+            return lambda: proceeds
+        copy, device = self.outcome[-1].to("cpu", non_blocking=True), self.outcome.device
+        event = getattr(torch, device.type).current_stream(device).record_event()
+        return lambda: event.synchronize() or bool(copy.item())

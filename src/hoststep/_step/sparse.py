@@ -23,30 +23,32 @@ def _out_of_range(size: int) -> ValueError:
 def named_entries(grad: Tensor) -> tuple[Index, Tensor]:
     """A copy of the indices, each once, and their values, in at least fp32.
 
-    On the CPU, duplicates are added in the order in which they come.
+    Duplicates are added in the order in which they come.
     """
     indices, values = grad._indices(), grad.detach()._values()
     check_backed(indices, "its sparse gradient")
     check_backed(values, "its sparse gradient")
-    sizes, by_rows = grad.shape[: len(indices)], grad.is_cpu and len(indices) == 1
+    sizes, by_rows, indices = grad.shape[: len(indices)], len(indices) == 1, indices.cpu()
     for along, size in () if by_rows else zip(indices, sizes, strict=True):
         if len(along) and not 0 <= along.min() <= along.max() < size:
             raise _out_of_range(size)
-    precise = torch.promote_types(values.dtype, torch.float32)  # A sum can overflow fp16.
-    if not grad.is_cpu:
-        grad = grad.detach().to(precise).coalesce()
-        return tuple(grad.indices().clone()), grad.values()
     flat = indices[0] if sizes else indices.new_zeros(len(values))
     for dim in range(1, len(sizes)):
         flat = flat * sizes[dim] + indices[dim]
     found = distinct(flat, math.prod(sizes))
     if found is None:
         raise _out_of_range(math.prod(sizes))
-    index = (found.numbers,) if by_rows else tuple(indices.index_select(1, found.firsts))
+    index = (found.numbers,) if by_rows else indices.index_select(1, found.firsts)
+    precise = torch.promote_types(values.dtype, torch.float32)  # A sum can overflow fp16.
     if len(found.repeats):
-        totals, repeats = (values.index_select(0, at) for at in (found.firsts, found.repeats))
-        values = totals.to(precise).index_add_(0, found.owners, repeats.to(precise))
-    return index, values.resolve_conj().to(precise)
+        firsts, repeats, owners = (places.to(grad.device) for places in found[1:])
+        totals, more = (values.index_select(0, at).to(precise) for at in (firsts, repeats))
+        # Each of these keeps that order on its own kind of device only.
+        if grad.is_cpu:
+            values = totals.index_add_(0, owners, more)
+        else:
+            values = totals.index_put_((owners,), more, accumulate=True)
+    return tuple(along.to(grad.device) for along in index), values.resolve_conj().to(precise)
 
 
 @dataclass(frozen=True)

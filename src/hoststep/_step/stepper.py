@@ -1,265 +1,141 @@
 """Takes an optimizer's steps, and remembers what one leaves for the next."""
 
-import math
-import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import chain
-from operator import is_
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hoststep._backends import Work, requested_target
-from hoststep._kernels import Rule
-from hoststep._options import Options, check_agreement, in_group, parameter_name
+from hoststep._backends import Work
+from hoststep._kernels.update import AVERAGED_STEPS
+from hoststep._placement.checks import explain
 from hoststep._placement.interrupts import Uninterrupted
-from hoststep._placement.offload.pipeline import Offload
-from hoststep._placement.offload.transfer import Transfer
-from hoststep._probe.records import Verdict
+from hoststep._placement.shards import Split
 from hoststep._probe.table import Table
-from hoststep._state.storage import storage_for
-from hoststep._state.tensors import WEIGHT_DTYPES, States
-from hoststep._step import engines, norm, undo, updating
-from hoststep._step.group import Group
-from hoststep._step.mending import Mended
-from hoststep._step.ordinals import Ordinals
+from hoststep._state.tensors import States
+from hoststep._step import averages, engines, undo
+from hoststep._step.roster import Groups, Roster, is_trained
 from hoststep._step.slot import ParameterSlot
+from hoststep._step.step import Step
 
-_OF_GROUPS = Verdict.REGROUP | Verdict.REREAD
 _CLIPS_IN_BACKWARD = (
-    "step() was called inside backward, so max_grad_norm clips only the gradients that exist so "
-    "far, each time by their own norm. Use `with optimizer.step_in_backward():` with offload=True, "
-    "which clips exactly"
+    "step() was called inside backward, where max_grad_norm would clip only the gradients that "
+    "exist so far, each time by their own norm. Use `with optimizer.step_in_backward():` with "
+    "offload=True, which clips exactly"
 )
 
 
-def _launch(
-    table: Table[ParameterSlot], written: list[Tensor], states: States, factors: tuple[float, float]
-) -> None:
-    table.bump(written)
-    if faulty := table.launch(Work.STEP, *factors):
-        slot = table.slots[table.active()[faulty - 1]]
-        slot.refuse(states[slot.weight])
-
-
-class Stepper:
+class Stepper(Roster):
     """Only its ordinals are saved: a copy or a loaded optimizer starts with a new one.
 
     The caller holds the optimizer's lock.
     """
 
-    def __init__(
-        self,
-        rule: Rule,
-        options: Options,
-        ordinals: dict[Tensor, int],
-        offload: Offload | None = None,
-    ) -> None:
-        self._rule, self._options = rule, options.running()
-        self.ordinals = Ordinals(ordinals)
-        self.skipped = False
-        self.norm: norm.Norm | None = None
-        self._table: Table[ParameterSlot] | None = None
-        self.whole: dict[str, Any] = {}
-        """The first group's options, for those that are of the whole optimizer."""
-        self.measures = False
-        self._target, self._outside = "", rule.outside()
-        self.past: list[undo.Entry] | None = None
-        """What takes back the last step. Empty if that was skipped."""
-        self.offload = offload
-        self.within_block = False
-        """Of `step_in_backward()`, which releases gradients whatever the option says."""
-        self._parts: dict[tuple[ParameterSlot, ...], Table[ParameterSlot]] = {}
+    skipped = False
+    past: undo.Past | None = None
+    """What takes back the last step. Empty if that was skipped."""
+    _unsettled: tuple[Callable[[], bool], list[Tensor]] | None = None
+    """Whether a device has taken the last step, and the counts that assume so."""
 
-    def step(
-        self, groups: list[dict[str, Any]], states: States, loss_scale: float, overflowed: bool
-    ) -> None:
-        """`overflowed` is GradScaler's verdict."""
+    def step(self, groups: Groups, states: States, loss_scale: float, overflowed: bool) -> None:
+        """`overflowed` is GradScaler's verdict. The caller has settled the last step."""
         held: list[Any] = []
         written: list[Tensor] = []
         found = states if isinstance(states, dict) else {}
-        table, verdict = self._probe(groups, states, found, held, written)
+        table, verdict = self.probe(groups, states, found, held, written)
         if not groups:
             return
-        if verdict or self.whole["undo"] or self.offload:
-            self._run_with_care(table, states, verdict, loss_scale, overflowed)
-            return
-        # One native call takes the step, so no signal handler can come between its parts.
-        factors = (
-            self._measure(table, loss_scale, overflowed)
-            if self.measures or overflowed
-            else (1 / loss_scale, 1.0)
-        )
-        self.skipped, self.past = factors is None, None
-        if factors is not None:
-            _launch(table, written, states, factors)
+        if not (verdict or self.needs_care or (self.averages and table.has_idle())):
+            # One native call takes the step, so no signal handler can come between its parts.
+            proceeds = True
+            if self.measures or overflowed:
+                proceeds = self._decide(table, states, loss_scale, overflowed)
+            if not proceeds or self._launch(table, written, 1 / loss_scale):
+                self.skipped, self.past = not proceeds, None
+                return
+            self._unsettled = None
+        self._run_with_care(table, states, verdict, loss_scale, overflowed)
 
-    @property
-    def slots(self) -> Sequence[ParameterSlot]:
-        return self._table.slots if self._table else ()
+    @staticmethod
+    def _launch(table: Table[ParameterSlot], written: list[Tensor], grad_factor: float) -> bool:
+        """False if a slot's numbers need looking into. Nothing has been written then."""
+        table.bump(written)
+        return not table.launch(Work.STEP, grad_factor)
 
-    def read_groups(self, groups: list[dict[str, Any]], states: States) -> None:
-        """What `step` does first, for a step that is taken in parts."""
-        self._probe(groups, states, None, [], [])
-
-    def _probe(
-        self,
-        groups: list[dict[str, Any]],
-        states: States,
-        found: States | None,
-        held: list[Any],
-        written: list[Tensor],
-    ) -> tuple[Table[ParameterSlot], int]:
-        """The table of today's groups, and the verdict on its slots, whose state is in `found`."""
-        table = self._table
-        if (
-            table is None
-            or self._target != requested_target()
-            or not (self._rule.sealed or self._is_traced())
-        ):
-            table, verdict = self._start_afresh(), Verdict.REGROUP
-        else:
-            verdict = table.probe(groups, found, None, held, written)
-        if verdict & _OF_GROUPS:
-            table = self._regroup(table, groups, states, verdict)
-            verdict = table.probe(None, found, None, held, written)
-        return table, verdict
-
-    def table_of(self, slots: Sequence[ParameterSlot]) -> Table[ParameterSlot]:
-        """Backward finishes the same parts at each step, so their tables are kept."""
-        key = tuple(slots)
-        if key not in self._parts:
-            if len(self._parts) > len(self.slots):
-                self._parts.clear()
-            self._parts[key] = Table(sorted(slots, key=lambda slot: slot.position))
-        return self._parts[key]
-
-    def run_or_mend(
-        self, table: Table[ParameterSlot], states: States, factors: tuple[float, float]
-    ) -> Mended | None:
-        """Takes a part of a step if one launch will do. The ordinals have been retained."""
+    def prepare(
+        self, table: Table[ParameterSlot], states: States, grad_factor: float
+    ) -> Step | None:
+        """For a part of a step, whose ordinals have been retained. None if one launch took it."""
         held: list[Any] = []
         written: list[Tensor] = []
         verdict = table.probe(None, states if isinstance(states, dict) else {}, None, held, written)
-        if verdict or self.whole["undo"] or self.offload:
-            known = self._rule, self.ordinals, self.offload
-            return Mended(table, states, *known, verdict, retained=True)
-        _launch(table, written, states, factors)
+        if not (verdict or self.whole["undo"]) and self._launch(table, written, grad_factor):
+            return None
+        return Step(table, states, self.around, verdict, grad_factor, is_whole=False)
+
+    def why_all_gradients(self, states: States) -> str | None:
+        """What keeps a step from being taken in parts, if anything does."""
+        if self.measures:
+            name = "skip_nonfinite" if self.whole["max_grad_norm"] is None else "max_grad_norm"
+            return f"{name} needs the norm"
+        samples = {(s.group, s.weight.dim()): s for s in self.slots if is_trained(s.weight, states)}
+        for slot in samples.values():
+            if slot.find_storage().needs_all_weights:
+                return f"{slot.group.rule.name} needs to know"
         return None
 
-    def route_gradients(self, groups: Sequence[dict[str, Any]]) -> None:
-        """Tells offload whether the groups' gradients leave the device during backward."""
-        asked = groups and groups[0].get("release_grads")
-        if not asked and not (self.within_block and self.offload):
-            if self.offload:
-                self.offload.stop_releasing()
-            return
+    def _measure(self, table: Table[ParameterSlot], loss_scale: float, step: Step | None) -> None:
+        limit, slots = self.whole["max_grad_norm"], table.slots
+        if limit is not None and torch._C._current_graph_task_id() != -1:
+            raise RuntimeError(_CLIPS_IN_BACKWARD)
+        rows = {index: row for index in table.active() if (row := slots[index].norm_row)}
+        splits: dict[Split, list[int]] = defaultdict(list)
+        for index, slot in enumerate(slots if step else ()):
+            if slot.split:
+                splits[slot.split].append(index)
 
-        def state_bytes() -> int:
-            return sum(
-                storage_for(param, self._rule, options).nbytes(param.numel())
-                for index, group in enumerate(groups)
-                for options in [self._options.read(group, in_group(index))]
-                for param in group["params"]
-                if param.requires_grad and param.dtype in WEIGHT_DTYPES
-            )
+        def known() -> Mapping[int, float]:
+            if not (step and step.transfer):
+                return {}
+            sent = [i for i in rows if slots[i].offloaded and step.gradients[i].selection is None]
+            sums = step.transfer.await_gradients([slots[index].weight for index in sent])
+            return dict(zip(sent, sums or (), strict=False))
 
-        self.offload = self.offload or Offload()
-        self.offload.release([p for group in groups for p in group["params"]], state_bytes)
+        skips = self.whole["skip_nonfinite"]
+        self.around.norm.measure(rows, len(slots), splits, known, loss_scale, limit, skips)
 
-    def _is_traced(self) -> bool:
-        if self._rule.outside() == self._outside:
-            return True
-        warnings.warn(
-            f"a variable that {self._rule.name} reads from outside has changed, so it is compiled "
-            "again; make that value an option, and set it in the param groups",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return False
-
-    def _start_afresh(self) -> Table[ParameterSlot]:
-        self._table = None
-        self._target, self._outside = requested_target(), self._rule.outside()
-        return Table([])
-
-    def _regroup(
+    def _decide(
         self,
         table: Table[ParameterSlot],
-        groups: Sequence[dict[str, Any]],
         states: States,
-        verdict: int,
-    ) -> Table[ParameterSlot]:
-        """Reads the groups that have changed. A slot stays while its weight and its `Group` do."""
-        read: list[Group] = table.groups[: len(groups)]
-        for index, group in enumerate(groups):
-            if index == len(read):
-                read.append(Group(self._options, group, in_group(index)))
-            elif (verdict & Verdict.REGROUP or read[index].changed) and not read[index].refresh(
-                group, in_group(index)
-            ):
-                read[index] = Group(self._options, group, in_group(index))
-            if read[index].changed or read[0].changed:
-                check_agreement(read[0].read, read[index].read, in_group(index))
-        if verdict & Verdict.REGROUP or not all(map(is_, read, table.groups)):
-            table = self._relist(table, groups, read, states)
-        if read:
-            self.whole = whole = read[0].read
-            self.measures = norm.is_measured(whole)
-            self.offload = (self.offload or Offload()) if whole["offload"] else None
-            self.route_gradients(groups)
-            self.norm = self.norm if self.measures else None
-        self._table = table
-        for known in read:
-            known.accept()
-        return table
-
-    def _relist(
-        self,
-        table: Table[ParameterSlot],
-        groups: Sequence[dict[str, Any]],
-        read: list[Group],
-        states: States,
-    ) -> Table[ParameterSlot]:
-        spare: dict[tuple[int, Group], list[ParameterSlot]] = defaultdict(list)
-        for slot in reversed(table.slots):
-            spare[id(slot.weight), slot.group].append(slot)
-        slots: list[ParameterSlot] = []
-        for index, (group, known) in enumerate(zip(groups, read, strict=True)):
-            for position, param in enumerate(group["params"]):
-                name, kept = parameter_name(group, index, position), spare.get((id(param), known))
-                slots.append(kept.pop() if kept else ParameterSlot(name, param, known, 0))
-                slots[-1].name, slots[-1].position = name, len(slots) - 1
-        if self.offload:
-            self.offload.retain(chain(states, (slot.weight for slot in slots)))
-        self._parts.clear()
-        sizes = [len(group["params"]) for group in groups]
-        return Table(slots, list(zip(read, sizes, strict=True)))
-
-    def _measure(
-        self,
-        table: Table[ParameterSlot],
         loss_scale: float,
         overflowed: bool,
-        transfer: Transfer | None = None,
-    ) -> tuple[float, float] | None:
-        """The factors of the gradients, or None if the step is to be skipped."""
+        step: Step | None = None,
+    ) -> bool:
+        """Takes the norm, if there is one, and says whether to go on with the step."""
         if self.measures:
-            if self.whole["max_grad_norm"] is not None and torch._C._current_graph_task_id() != -1:
-                warnings.warn(_CLIPS_IN_BACKWARD, RuntimeWarning, stacklevel=2)
+            self._measure(table, loss_scale, step)
+        if overflowed or not self.whole["skip_nonfinite"]:
+            return not overflowed
+        norm = self.around.norm
+        if not (norm.is_on_host() or self.whole["undo"] or self.averages):
             slots = [table.slots[index] for index in table.active()]
-            rows = [slot.norm_row for slot in slots if slot.norm_row]
-            known = transfer.await_gradients([slot.weight for slot in slots]) if transfer else None
-            value, wide = norm.measure(rows, [slot.split for slot in slots], known)
-            self.norm = norm.Norm(value / loss_scale, wide)
-            overflowed = overflowed or (
-                self.whole["skip_nonfinite"] and not math.isfinite(self.norm.value)
-            )
-        return (
-            None if overflowed else norm.factors(loss_scale, self.norm, self.whole["max_grad_norm"])
-        )
+            # Kernels obey the norm themselves, so the host has only the counts to take back.
+            if all(slot.only_counts for slot in slots) and not (step and step.new_states):
+                self._unsettled = norm.verdict(), [states[slot.weight]["step"] for slot in slots]
+                return True
+        return norm.verdict()()
+
+    def settle(self) -> None:
+        """Finds out whether the device skipped the last step. Whatever reads counts calls this."""
+        if self._unsettled:
+            proceeded, counts = self._unsettled
+            self.skipped = not proceeded()
+            with Uninterrupted():
+                self._unsettled = None
+                for count in counts if self.skipped else ():
+                    count.data.sub_(1)
 
     def _run_with_care(
         self,
@@ -271,23 +147,57 @@ class Stepper:
     ) -> None:
         offload, empty, step = self.offload, not states, None
         try:
-            step = Mended(table, states, self._rule, self.ordinals, offload, verdict)
+            step = Step(table, states, self.around, verdict, 1 / loss_scale, is_whole=True)
             if empty and engines.is_only_making_state():
-                for slot in table.slots:
-                    updating.adopt_state(step, slot)
-                    slot.forget()
+                step.make_state()
                 return
-            factors = self._measure(table, loss_scale, overflowed, step.transfer)
-            if factors is not None:
-                updating.check_scalars(step, factors)
-            with Uninterrupted():
-                self.skipped, self.past = factors is None, [] if self.whole["undo"] else None
-                if factors is not None:
-                    updating.Updating(step, factors, self.past).run()
+            taking_part = set(step.active) - step.ghosts
+            others = (slot for index, slot in enumerate(table.slots) if index not in taking_part)
+            idle = averages.find(others, states) if self.averages else []
+            proceeds = self._decide(table, states, loss_scale, overflowed, step)
+            with Uninterrupted() as signals:
+                past: undo.Past | None = [] if self.whole["undo"] else None
+                if proceeds:
+                    self._run(step, past, signals.pause)
+                    stepped = set(step.stepped)
+                    self.finish_step((slot for slot in idle if slot not in stepped), states, past)
+                self.skipped, self.past = not proceeds, past
         finally:
             if offload:
                 with Uninterrupted():
                     offload.end_step([step.transfer] if step and step.transfer else [])
+        self.watch_memory(states)
+
+    def _run(self, step: Step, past: undo.Past | None, pause: Callable[[], None]) -> None:
+        try:
+            step.run(past, pause)
+        except BaseException as error:
+            self._unsettled = self._unsettled if step.stepped else None
+            if step.stepped:
+                self.skipped, self.past = False, past
+                advice = "" if past is None else " rollback() takes that back."
+                explain(
+                    error,
+                    f"{len(step.stepped)} of {len(step.active)} tensors have taken this step, and "
+                    f"the others are unchanged.{advice}",
+                )
+            raise
+        finally:
+            for (owner, name), number in step.shared.items() if step.stepped else ():
+                for group, source in self.groups():
+                    if owner is group or owner is group.rule:
+                        _set_number(source, name, number, group.read[name], past)
+
+    def finish_step(
+        self, idle: Iterable[ParameterSlot], states: States, past: undo.Past | None
+    ) -> None:
+        """After the updates. `idle` are the slots whose averages no update has moved."""
+        for slot in idle:
+            averages.move(slot, states, past)
+        for group, source in self.groups() if self.averages else ():
+            if group.read["ema_warmup"] and group.read["ema_decay"] is not None:
+                steps = group.current()[AVERAGED_STEPS]
+                _set_number(source, AVERAGED_STEPS, steps + 1, steps, past)
 
     def roll_back(self, states: States) -> None:
         if self.past is None:
@@ -298,3 +208,11 @@ class Stepper:
         with Uninterrupted():
             undo.roll_back(self.past, states)
             self.past = None
+
+
+def _set_number(
+    group: dict[str, Any], key: str, new: float, old: float, past: undo.Past | None
+) -> None:
+    if past is not None:
+        past.append(undo.GroupNumber(group, key, old))
+    group[key] = new

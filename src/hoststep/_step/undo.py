@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from hoststep._placement.checks import Naming, check_addressable, check_writable
 from hoststep._placement.layout import dense_like
 from hoststep._state.storage import Storage
 from hoststep._state.stored import line_shape
-from hoststep._state.tensors import StateDict, States, expected_form
+from hoststep._state.tensors import StateDict, States, expected_form, raw
 from hoststep._step.slot import ParameterSlot
 from hoststep._step.sparse import Selection
 
@@ -36,7 +37,7 @@ def trade(slot: ParameterSlot, state: StateDict) -> None:
 
 def _point_at_backups(slot: ParameterSlot) -> None:
     """After a trade they have the state's old storage, which whoever held it may have resized."""
-    first = len(slot.row.kernel.buffers) - len(slot.backups)
+    first = 1 + len(slot.backups)  # After the tensors that they are for, and the gradient.
     for place, backup in enumerate(slot.backups, first):
         if not is_backed(backup, backup.data_ptr(), backup.nbytes):
             backup.data = dense_like(backup)
@@ -64,7 +65,7 @@ class Entry:
             _point_at_backups(slot)
         storage, take = slot.storage, selection.take if selection else Tensor.clone
         cells = {key: state[key].item() for key in storage.cells}
-        lines = {key: take(state[key].detach()) for key in storage.lines}
+        lines = {key: take(raw(state[key]).detach()) for key in storage.lines}
         form = slot.weight.dtype, slot.weight.shape
         return Entry(
             slot.name, slot.weight, storage, form, selection, cells, lines, {}, slot.backups
@@ -73,7 +74,7 @@ class Entry:
     def _targets(self, state: StateDict) -> list[tuple[Tensor, Tensor, bool]]:
         """Each raw tensor, its old values, and whether it has one for each block."""
         tensors, per_block = self.storage.written(self.param, state), self.storage.per_block
-        lines = [(state[key], old, False) for key, old in self.lines.items()]
+        lines = [(raw(state[key]), old, False) for key, old in self.lines.items()]
         return [*zip(tensors, self.backups, per_block, strict=True), *lines]
 
     def _is_intact(self, state: StateDict) -> bool:
@@ -88,8 +89,8 @@ class Entry:
             (state[key].dtype, state[key].shape) == form for key, form in forms.items()
         )
 
-    def check(self, state: StateDict) -> None:
-        if not self._is_intact(state):
+    def check(self, states: States) -> None:
+        if not self._is_intact(state := states.get(self.param, {})):
             raise RuntimeError(
                 f"{self.name}: its shape, dtype or state has been changed since the step, "
                 "so the step cannot be rolled back"
@@ -120,12 +121,51 @@ class Entry:
                 state[key] = old
         if not state:
             del states[self.param]
+        increment_version([self.param])
 
 
-def roll_back(entries: Sequence[Entry], states: States) -> None:
-    for entry in entries:
-        entry.check(states.get(entry.param, {}))
-    with torch.no_grad():
-        for entry in reversed(entries):  # Last first, for weights that share memory.
-            entry.restore(states)
-        increment_version([entry.param for entry in entries])
+@dataclass
+class Overwritten:
+    """The old values of one tensor of a weight's state, where the weight itself took no step."""
+
+    name: str
+    param: Tensor
+    key: str
+    old: Tensor
+
+    def check(self, states: States) -> None:
+        found = states.get(self.param, {}).get(self.key)
+        if not isinstance(found, Tensor) or raw(found).shape != self.old.shape:
+            raise RuntimeError(f"{self.name}: its {self.key} has been changed since the step")
+        check_writable(raw(found), f"cannot roll back {self.name}: {self.key}")
+
+    def restore(self, states: States) -> None:
+        with _writing(tensor := raw(states[self.param][self.key])):
+            tensor.detach().copy_(self.old)
+
+
+@dataclass
+class GroupNumber:
+    """The old value of a number that a step keeps in a param group."""
+
+    group: dict[str, Any]
+    key: str
+    old: float
+
+    def check(self, states: States) -> None:
+        pass
+
+    def restore(self, states: States) -> None:
+        self.group[self.key] = self.old
+
+
+Past = list[Entry | Overwritten | GroupNumber]
+"""What takes back one step."""
+
+
+@torch.no_grad()
+def roll_back(past: Past, states: States) -> None:
+    for entry in past:
+        entry.check(states)
+    for entry in reversed(past):  # Last first, for weights that share memory.
+        entry.restore(states)

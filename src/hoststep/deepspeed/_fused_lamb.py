@@ -8,12 +8,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hoststep._backends import Work
 from hoststep._optim.base import evaluate
 from hoststep._placement import shards
 from hoststep._state.checkpoint import loading
-from hoststep._step import norm
 from hoststep._step.engines import refuse_layer_norms
+from hoststep._step.executor import read_numbers
 from hoststep.deepspeed._optimizer import Closure, DropInOptimizer, Group, Step
 from hoststep.deepspeed._rules import Variant, lamb
 from hoststep.deepspeed._settings import check, finite
@@ -147,9 +146,12 @@ class FusedLamb(DropInOptimizer):
             step.given[index] = step.weights[index][1], grads[index], *step.advance(index), *copy
         prepared = step.prepare()
         slots = [step.updates.table.slots[index] for index in active]
-        whole_norm = cache(
-            lambda: norm.measure([slot.norm_row for slot in slots if slot.norm_row]).value
-        )
+
+        @cache
+        def whole_norm() -> float:
+            rows = {place: slot.norm_row for place, slot in enumerate(slots) if slot.norm_row}
+            return float(step.updates.norm.measure(rows, len(slots))[0])
+
         settings = {id(group): self._settings(group) for group in self.param_groups}
         groups = [settings[id(step.weights[index][0])] for index in active]
         for index, group in zip(active, groups, strict=True):
@@ -161,11 +163,10 @@ class FusedLamb(DropInOptimizer):
             step.numbers[index] = count, finite("the gradient's scale", 1 / divisor), *rest
 
         def note_coefficients() -> None:
-            self._coefficients = [
-                _coefficient(g, *slot.row.sums) for g, slot in zip(groups, slots, strict=True)
-            ]
+            sums = iter(read_numbers([x for slot in slots for x in slot.job.scratch.values()]))
+            self._coefficients = [_coefficient(group, next(sums), next(sums)) for group in groups]
 
-        step.run(prepared, note_coefficients, Work.KEEP_SUMS)
+        step.run(prepared, note_coefficients)
 
     def get_lamb_coeffs(self) -> list[float]:
         """The ratio r of each weight that the last step updated."""

@@ -146,15 +146,13 @@ class Step:
             state["step"] = count
             states[key] = state
 
-    def run(
-        self, prepared: Any, afterwards: Callable[[], None] | None = None, hints: int = 0
-    ) -> None:
+    def run(self, prepared: Any, afterwards: Callable[[], None] | None = None) -> None:
         states = self._optimizer.state
         with Uninterrupted():
             if not states and engines.is_only_making_state():
                 states.update((key, state) for key, state, _ in self._counts.values())
                 return
-            self.updates.run(prepared, self.numbers, hints)
+            self.updates.run(prepared, self.numbers)
             self.commit()
             if afterwards is not None:
                 afterwards()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hoststep._formats import Nearest
-from hoststep._ir import F32, Kernel, constant, select, tensor_sum
+from hoststep._ir import F32, Buffer, Kernel, constant, select, tensor_sum
 from hoststep._ir.interpreter import work_out
 from hoststep._placement.binding import bind, run_once
 from hoststep._probe.table import Given
@@ -29,7 +29,8 @@ def _rehearsal(kernel: Kernel) -> Kernel:
     results = [Nearest(buffer.dtype).decode([value]) for buffer, value in kernel.stores.items()]
     known = reduce(and_, [abs(result) < math.inf for result in results])
     unknown = tensor_sum(select(known, constant(0, F32), 1.0))
-    return Kernel(f"rehearsal of {kernel.name}", kernel.buffers, {}, [unknown])
+    count = Buffer("count", torch.float64)
+    return Kernel(f"rehearsal of {kernel.name}", [*kernel.buffers, count], {}, {count: unknown})
 
 
 def roll_back(
@@ -52,8 +53,9 @@ def roll_back(
             raise NoInverseError(f"{name} changed nothing: {reason}")
     rehearsal = _rehearsal(updates.table.slots[0].row.kernel)
     scalars = {source: work_out(source, named) for source in rehearsal.scalars}
-    (unknown,) = run_once(bind(rehearsal, conformed(variant, given[0] or ())), scalars)
-    if unknown:
+    count = torch.zeros((), dtype=torch.float64, device="cpu")
+    run_once(bind(rehearsal, [*conformed(variant, given[0] or ()), count]), scalars)
+    if unknown := count.item():
         cause = "inf or NaN" + (", or underflow in the fp16 moments," if half else "")
         raise NoInverseError(
             f"{name} changed nothing: {cause} has erased the past of {unknown:.0f} elements"

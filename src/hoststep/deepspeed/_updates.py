@@ -20,16 +20,20 @@ from hoststep._backends.memory import check_backed
 from hoststep._backends.words import doubles, start_of
 from hoststep._formats import Flushed, Nearest
 from hoststep._ir import F64, Kernel, constant
-from hoststep._kernels import Update, formula_for, update_kernel
+from hoststep._kernels import Update, formula_for
+from hoststep._kernels.passes import Schedule
+from hoststep._kernels.schedule import one_map
 from hoststep._placement import shards
-from hoststep._placement.binding import bind
 from hoststep._placement.checks import Naming, check_addressable
+from hoststep._placement.layout import memory_order
 from hoststep._probe import native
 from hoststep._probe.records import Role, Verdict
 from hoststep._probe.slot import Slot
 from hoststep._probe.table import Given, Table
 from hoststep._probe.watches import Form, Watch
-from hoststep._step.norm import norm_row
+from hoststep._step.executor import Executor
+from hoststep._step.job import Cursor, Job
+from hoststep._step.norm import Norm, norm_row
 from hoststep.deepspeed._rules import Variant
 from hoststep.deepspeed._settings import NUMBER_NAMES, USUAL, Numbers, check_call
 
@@ -54,7 +58,7 @@ def _roles(variant: Variant) -> list[str]:
 
 
 @cache
-def _kernel(variant: Variant, mixed: bool, *dtypes: torch.dtype) -> Kernel:
+def _schedule(variant: Variant, mixed: bool, *dtypes: torch.dtype) -> Schedule:
     """Everything rounds to nearest, as in DeepSpeed."""
     weight, grad, *others = dtypes
     moments, copy = others[: len(variant.moments)], others[len(variant.moments) :]
@@ -67,8 +71,9 @@ def _kernel(variant: Variant, mixed: bool, *dtypes: torch.dtype) -> Kernel:
     formats = tuple(
         zip(variant.moments, (Flushed(Nearest(dtype)) for dtype in moments), strict=True)
     )
-    return update_kernel(
-        Update(variant.trace, Nearest(weight), grad, formats, copy_dtype=copy[0] if copy else None)
+    copy_dtype = copy[0] if copy else None
+    return one_map(
+        Update(variant.trace, Nearest(weight), grad, formats, copy_dtype=copy_dtype), 1, True
     )
 
 
@@ -117,14 +122,20 @@ class _Slot(Slot):
             raise ValueError(
                 f"the weight is on {device}, but must be on {' or '.join(contract.devices)}"
             )
-        kernel = _kernel(variant, contract.mixed, *[view.dtype for view in views])
-        row = bind(kernel, views, numbers=RowNumbers(_formulas(kernel), self.numbers, self.numbers))
+        passes = _schedule(variant, contract.mixed, *[view.dtype for view in views])
+        named = {
+            buffer.name: view for buffer, view in zip(passes.update.buffers, views, strict=False)
+        }
+        numbers = RowNumbers(_formulas(passes.update), self.numbers, self.numbers)
+        self.job = Job(passes, named, memory_order(views[0]), numbers=numbers)
         roles = [Role.WRITTEN, Role.READ, *[Role.WRITTEN] * (len(tensors) - 2)]
         watches = [
             Watch("", place, role, Form.of(t))
             for place, (role, t) in enumerate(zip(roles, tensors, strict=True))
         ]
-        self.fill(watches, row, norm_row(views[1]) if contract.measured else None)
+        self.norm_row = norm_row(views[1]) if contract.measured else None
+        links = [(1, self.norm_row, 0)] if self.norm_row else []
+        self.fill(watches, self.job.row, links, special=not self.job.row.is_native)
 
 
 class Updates:
@@ -137,6 +148,7 @@ class Updates:
         self._contract, self._target = contract, requested_target()
         self.table = Table([_Slot() for _ in range(length)])
         self.ready_for: object = None
+        self.norm = Norm()
 
     def make_ready(self, variant: Variant) -> None:
         """After a run of its one slot: lets `update` do both `prepare` and `run`, while it fits."""
@@ -196,7 +208,8 @@ class Updates:
         if waves is None:
             self.table.launch(Work.STEP | hints)
         for wave in waves or ():
-            launch([slots[index].row for index in wave], Work.STEP | hints)
+            launch([slots[index].row for index in wave], Work.SCALARS)
+            Executor(lambda _: None).run([Cursor(slots[i].job, slots[i], {}) for i in wave])
 
 
 def _with_storage(given: Given, index: int) -> tuple[Tensor, ...]:

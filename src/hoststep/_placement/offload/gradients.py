@@ -16,11 +16,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hoststep._backends import sparing_a_core
+from hoststep._placement.binding import square_sums
 from hoststep._placement.offload import buckets
 from hoststep._placement.offload.arena import Memory
 from hoststep._placement.offload.buckets import Layout, Segment
 from hoststep._placement.offload.device import Device, Event, Stream
-from hoststep._placement.offload.square_sums import square_sums
 from hoststep._placement.offload.staging import Staging
 from hoststep._placement.offload.threads import JobThread
 
@@ -184,7 +185,9 @@ def _sum_later(gradients: Sequence[HostGradient]) -> None:
         for batch, queue in waits.items():
             queue.device.select()
             queue.wait(batch)
-        return square_sums([memory.flat().tensor for memory in memories])
+        flats = [memory.flat().tensor for memory in memories]
+        with sparing_a_core():
+            return square_sums([flat.view(flat.dtype.to_real()) for flat in flats])
 
     if gradients:
         future = gradients[0].queue.worker.submit(wait_and_sum)

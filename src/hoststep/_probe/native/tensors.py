@@ -150,9 +150,7 @@ def check_slot(offsets: Offsets) -> Function:
             code.integer("icmp eq", role, Role.WRITTEN), "%written", "%held", "ptr"
         )
         code.give_back(keep(code, keeper, found), f"i64 {FAILED}")
-        address, second = code.read("i64", place), code.read("ptr", "%slot", SlotField.NORM_ADDRESS)
-        with code.when(code.both(is_grad, code.let(f"icmp ne ptr {second}, null"))):
-            code.write("i64", address, second)
+        address = code.read("i64", place)
         extent = code.read("i64", watch, WatchField.EXTENT)
         with code.when(code.integer("icmp ne", extent, 0)):
             span, end = code.read("ptr", "%cursor"), code.integer("add", address, extent)
@@ -160,6 +158,11 @@ def check_slot(offsets: Offsets) -> Function:
             code.write("i64", address, span)
             code.write("i64", code.integer("or", code.integer("shl", end, 1), mark), span, 1)
             code.write("ptr", code.element("i64", span, 2), "%cursor")
+    with code.loop(0, code.read("i64", "%slot", SlotField.LINK_WORDS), 2) as word:
+        link = code.element("i64", code.read("ptr", "%slot", SlotField.LINKS), word)
+        addresses = code.read("ptr", "%slot", SlotField.ADDRESSES)
+        address = code.read("i64", addresses, code.read("i64", link))
+        code.write("i64", address, code.read("ptr", link, 1))
     with code.when(searching):  # A key that has been added may hold a moment in another format.
         require(
             code,
