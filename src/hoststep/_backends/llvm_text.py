@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from itertools import count
+from typing import Any
 
 
 class Fields(IntEnum):
@@ -78,6 +79,13 @@ class Function:
 
     def write(self, type: str, value: str | int, base: str, index: str | int = 0) -> None:
         self.do(f"store {type} {value}, ptr {self.element(type, base, index)}")
+
+    def get(self, record: str, field: Any, type: str = "i64") -> str:
+        """Reads a field of a ctypes.Structure of 64-bit words."""
+        return self.read(type, record, field.offset // 8)
+
+    def set(self, record: str, field: Any, value: str | int, type: str = "i64") -> None:
+        self.write(type, value, record, field.offset // 8)
 
     def label(self) -> str:
         return f"b{next(self._names)}"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from hoststep._backends.llvm_text import Function
-from hoststep._ir import BOOL, F32, F64, I32, Buffer, Type, Value, half
+from hoststep._ir import BOOL, F32, F64, I32, TENSOR_REDUCTIONS, Buffer, Type, Value, half, walk
 
 TYPES = {BOOL: "i1", I32: "i32", F32: "float", F64: "double"}
 
@@ -34,6 +34,8 @@ _CONVERSIONS = {
     (F64, F32): "fptrunc",
     (F32, I32): "fptosi",
     (I32, F32): "sitofp",
+    (F64, I32): "fptosi",
+    (I32, F64): "sitofp",
 }
 _INTRINSICS = {"sqrt": "llvm.sqrt", "abs": "llvm.fabs"}
 
@@ -44,7 +46,7 @@ def stored_type(buffer: Buffer) -> str:
     return f"i{8 * buffer.dtype.itemsize}" if value_type is I32 else TYPES[value_type]
 
 
-def _literal(number: float, type: Type) -> str:
+def literal(number: float, type: Type) -> str:
     if type in (I32, BOOL):
         return str(int(number))
     if type is F32:
@@ -98,9 +100,18 @@ class Lanes:
         return self._cast("trunc", self[value], I32, stored_type(buffer))
 
     def __getitem__(self, value: Value) -> str:
-        if value not in self._known:
-            self._known[value] = self._lower(value)
+        for part in walk([value], self._is_at_hand):
+            self._known[part] = self._lower(part)
         return self._known[value]
+
+    def _is_at_hand(self, value: Value) -> bool:
+        if value not in self._known and self._is_whole(value):
+            self._known[value] = self._lower(value)
+        return value in self._known
+
+    def _is_whole(self, value: Value) -> bool:
+        """Whether `value` comes without its arguments being worked out for these elements."""
+        return value.op in ("block_max", *TENSOR_REDUCTIONS)
 
     def _cast(self, how: str, operand: str, source: Type | str, result: Type | str) -> str:
         return self._code.let(f"{how} {self.type(source)} {operand} to {self.type(result)}")
@@ -119,7 +130,7 @@ class Lanes:
             return self._code.call(type, f"{_INTRINSICS[op]}.{suffix}", (type, self[args[0]]))
         match op:
             case "constant":
-                return self.splat(_literal(value.attr, value.type), value.type)
+                return self.splat(literal(value.attr, value.type), value.type)
             case "negate":
                 return self._code.let(f"fneg {self.type(value.type)} {self[args[0]]}")
             case "rarely":

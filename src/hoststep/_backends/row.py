@@ -1,17 +1,76 @@
-"""A row: one kernel's work on one tensor, as every back end takes it."""
+"""A row, which is one kernel's work on one tensor, and what a back end must do to run it."""
 
-from array import array
-from typing import NamedTuple
+import ctypes
+from typing import NamedTuple, Protocol
 
 import torch
 
-from hoststep._backends.cpu import carrying, formulas, launch, loops, strided
-from hoststep._backends.cpu.driver import CHUNK, RowField
-from hoststep._backends.cpu.targets import choose_target, requested_target
+from hoststep._backends.cpu import formulas
 from hoststep._backends.strides import Strides
-from hoststep._backends.sycl.launch import prepare
-from hoststep._backends.words import Doubles, doubles, start_of, words
+from hoststep._backends.words import Doubles, doubles, start_of, word_fields, words
 from hoststep._ir import Kernel
+
+
+class Work:
+    """What a launch does, as bits, in this order. Plain ints, since a Flag is slow to combine."""
+
+    SCALARS = 1
+    KERNELS = 2
+    CELLS = 4
+    STEP = SCALARS | KERNELS | CELLS
+    IN_A_ROW = 8
+    """A hint that launches follow each other closely, so that the threads are awake."""
+
+
+class Record(ctypes.Structure):
+    """A row, as native code reads it. A back end adds fields of its own in a subclass."""
+
+    _fields_ = word_fields(
+        "backend",  # A bit, by its place in BACKENDS. Zero for a kernel with no buffers.
+        "start",
+        "stop",
+        "addresses",
+        "scalars",
+        "ordinal",
+        "first_index",
+        # The rest is for the driver on the host, which sees every row of a launch.
+        "route",  # How it runs the kernel: zero for another back end's.
+        "first_chunk",
+        "formulas",
+        "write_cells",
+        "options",
+        "own",
+        "cells",
+    )
+
+
+class Backend(Protocol):
+    """Turns kernels into machine code for some devices, and runs it."""
+
+    follows_picks: bool
+    """Whether it can walk `Strides.picks`."""
+
+    def serves(self, device: torch.device) -> bool: ...
+
+    def prepare(self, row: "Row") -> Record:
+        """Compiles the kernel, so that no launch fails for it. The row fills in the base fields."""
+
+    def launch(self, listed: int, count: int) -> None:
+        """Runs, or queues, its own among the `count` records whose addresses are at `listed`."""
+
+
+BACKENDS: list[Backend] = []
+"""The CPU's comes first. A device goes to the last one that serves it."""
+
+
+def backend_for(device: torch.device) -> Backend:
+    for backend in reversed(BACKENDS):
+        if backend.serves(device):
+            return backend
+    raise ValueError(
+        f"hoststep has no kernels for {device.type} tensors; pass offload=True to keep the state "
+        "on the host and update it there"
+    )
 
 
 class Numbers(NamedTuple):
@@ -24,7 +83,7 @@ class Numbers(NamedTuple):
 
 
 class Row:
-    """Making one compiles its kernel. It checks nothing, and keeps no tensor alive.
+    """Making one compiles its kernel. It checks no tensor, and keeps none alive.
 
     Its owner fills in `addresses`: the kernel's buffers, the cells, then `spare` of its own.
     `scalars` are the kernel's, or with `numbers` the formulas' results.
@@ -37,72 +96,62 @@ class Row:
         strides: Strides | None,
         device: torch.device,
         *,
+        plane: tuple[int, int] | None = None,
+        planes: int | None = None,
         ordinal: int = 0,
         first_index: int = 0,
         numbers: Numbers | None = None,
         spare: int = 0,
-        apart: bool = False,
+        scalars: "Doubles | None" = None,
     ) -> None:
-        """With `apart`, the two passes of a kernel may be launched one at a time."""
-        self.kernel, self.elements, self.strides, self.numbers = kernel, elements, strides, numbers
-        self.ordinal, self.first_index = ordinal, first_index
-        self.sycl_device = device if runs_on_sycl(device) and kernel.buffers else None
-        cells = len(numbers.formulas.cells) if numbers else 0
-        chunks = -(-elements // CHUNK)
-        self.addresses = words(len(kernel.buffers) + cells + spare)
-        self.scalars = doubles(len(numbers.formulas.results if numbers else kernel.scalars) + cells)
-        self.sums = doubles(len(kernel.sums))
-        self._partial_sums = doubles(len(kernel.sums) * chunks)
+        """A kernel that reduces by line walks `planes` of `plane`, a height and a width.
 
-        passes: dict[str, int] = {}
-        self._description = None
-        if self.sycl_device:
-            prepare(kernel, device)
-        elif kernel.buffers:
-            target = choose_target(requested_target())
-            together = not (apart or strides) and chunks <= carrying.MOST_CHUNKS
-            split = together and carrying.split(kernel) is not None
-            passes = loops.compiled(kernel, target, split)
-            self._description = strides and strided.describe(kernel, strides, target)
-            launch.reserve(len(kernel.buffers) if strides else 0, split)
-        addresses, scalars = start_of(self.addresses), start_of(self.scalars)
-        self._record = array(
-            "Q",
-            (  # In the order of RowField.
-                passes.get("sums", 0),
-                passes.get("stores", 0),
-                0,
-                elements,
-                0,
-                addresses,
-                scalars,
-                start_of(self._description) if self._description else 0,
-                ordinal,
-                first_index,
-                formulas.compiled(numbers.formulas) if numbers else 0,
-                start_of(numbers.options) if numbers else 0,
-                start_of(numbers.own) if numbers else 0,
-                addresses + 8 * len(kernel.buffers),
-                cells,
-                scalars + 8 * (len(self.scalars) - cells),
-                start_of(self.sums),
-                len(self.sums),
-                start_of(self._partial_sums),
-            ),
-        )
-        self.address = start_of(self._record)
+        Their number need only be given if they are empty. `scalars` is another row's, to share.
+        """
+        self.kernel, self.elements, self.strides, self.device = kernel, elements, strides, device
+        self.ordinal, self.first_index, self.numbers = ordinal, first_index, numbers
+        self.plane = plane or (1, elements)
+        self.planes = _count_planes(elements, plane, planes) if kernel.by_line else 1
+        cells = len(numbers.formulas.cells) if numbers else 0
+        self.addresses = words(len(kernel.buffers) + cells + spare)
+        wanted = max(len(kernel.scalars), len(numbers.formulas.results) + cells if numbers else 0)
+        self.scalars = doubles(wanted) if scalars is None else scalars
+        if len(self.scalars) < wanted:
+            raise ValueError(f"{kernel} takes {wanted} scalars, not {len(self.scalars)}")
+
+        backend = backend_for(device) if kernel.buffers else None
+        self.record = record = backend.prepare(self) if backend else Record()
+        record.backend = 1 << BACKENDS.index(backend) if backend else 0
+        record.stop, record.ordinal, record.first_index = elements, ordinal, first_index
+        record.addresses, record.scalars = start_of(self.addresses), start_of(self.scalars)
+        if numbers:
+            compiled = formulas.compiled(numbers.formulas)
+            record.formulas, record.write_cells = compiled["formulas"], compiled["write_cells"]
+            record.options, record.own = start_of(numbers.options), start_of(numbers.own)
+            record.cells = record.addresses + 8 * len(kernel.buffers)
+        self.address = ctypes.addressof(record)
+        self.is_native: bool = record.backend <= 1
+        """Whether the driver on the host runs it alone."""
 
     @property
     def span(self) -> tuple[int, int]:
         """The elements that a launch covers. They start at a multiple of BLOCK."""
-        return self._record[RowField.START], self._record[RowField.STOP]
+        return self.record.start, self.record.stop
 
     @span.setter
     def span(self, span: tuple[int, int]) -> None:
-        if self.kernel.sums and span != (0, self.elements):
-            raise ValueError("a kernel with sums takes its tensor whole")
-        self._record[RowField.START], self._record[RowField.STOP] = span
+        if self.kernel.reductions and span != (0, self.elements):
+            raise ValueError("a kernel with reductions takes its tensor whole")
+        self.record.start, self.record.stop = span
 
 
-def runs_on_sycl(device: torch.device) -> bool:
-    return device.type == "xpu" or requested_target() == "sycl"
+def _count_planes(elements: int, plane: tuple[int, int] | None, planes: int | None) -> int:
+    if plane is None:
+        raise ValueError("a kernel that reduces by line needs the height and width of a plane")
+    area = plane[0] * plane[1]
+    if planes is None and not area:
+        raise ValueError("empty planes cannot be counted, so give their number")
+    planes = elements // area if planes is None else planes
+    if planes * area != elements:
+        raise ValueError(f"{elements} elements are not {planes} planes of {plane}")
+    return planes

@@ -8,7 +8,7 @@ class Strides(NamedTuple):
 
     sizes: tuple[int, ...]
     of_buffers: tuple[tuple[int, ...] | None, ...]
-    """In elements, for each of the kernel's buffers. None for a plain array."""
+    """In elements, for each of the kernel's buffers. None for a plain array, or one not walked."""
     picks: tuple[int, ...] = ()
     """For each buffer, zero or the address of int64s through which it looks up its slowest index.
-    Only the CPU back end follows them."""
+    Only a back end that `follows_picks` takes them."""

@@ -1,5 +1,6 @@
 """Arrays that native code reads and writes. It holds their addresses, so none is ever resized."""
 
+import ctypes
 from array import array
 from typing import Any, TypeAlias
 
@@ -17,3 +18,8 @@ def doubles(length: int) -> Doubles:
 
 def start_of(items: "array[Any]") -> int:
     return items.buffer_info()[0]
+
+
+def word_fields(*names: str) -> list[tuple[str, Any]]:
+    """The `_fields_` of a ctypes.Structure of 64-bit numbers and addresses."""
+    return [(name, ctypes.c_int64) for name in names]

@@ -1,6 +1,6 @@
 """The symbolic value, its operations, and the kernels made of them."""
 
-from hoststep._ir.kernel import BLOCK, Buffer, Kernel
+from hoststep._ir.kernel import BAND, BLOCK, CHUNK, SUM_LANES, Buffer, Kernel
 from hoststep._ir.value import (
     BOOL,
     F32,
@@ -33,12 +33,15 @@ from hoststep._ir.value import (
 )
 
 __all__ = [
+    "BAND",
     "BLOCK",
     "BOOL",
+    "CHUNK",
     "F32",
     "F64",
     "I32",
     "LINE_REDUCTIONS",
+    "SUM_LANES",
     "TENSOR_REDUCTIONS",
     "Buffer",
     "Kernel",

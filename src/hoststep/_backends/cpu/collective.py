@@ -23,6 +23,7 @@ from hoststep._backends.cpu import builtin, jit, loops, waiting
 from hoststep._backends.cpu.float_mode import ieee_mode
 from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Function, module
+from hoststep._backends.words import word_fields
 from hoststep._ir import Kernel
 
 DIRECTORY = "/dev/shm"
@@ -49,22 +50,13 @@ _IDLE, _CLOSED = 0, -1  # Values of `step`.
 class _State(ctypes.Structure):
     """One rank's private record."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in ("step", "base", "rank", "ranks", "spin", "libc", "addresses", "stream")
-    )
+    _fields_ = word_fields("step", "base", "rank", "ranks", "spin", "libc", "addresses", "stream")
 
 
 class _Plan(ctypes.Structure):
     """One kind of call. Without a kernel, it only stages its bytes for the others to read."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64) for name in ("state", "tag", "itemsize", "kernel", "sliced_from")
-    )
-
-
-def _field(code: Function, record: str, field: "ctypes._CField", type: str = "i64") -> str:  # type: ignore[type-arg]
-    return code.read(type, record, field.offset // 8)
+    _fields_ = word_fields("state", "tag", "itemsize", "kernel", "sliced_from")
 
 
 class _Span(NamedTuple):
@@ -80,16 +72,16 @@ class _Steps:
     def __init__(self, target: Target) -> None:
         self.code = code = waiting.Returning("resume", "ptr %plan, ptr %data, i64 %elements")
         self.target = target
-        self.state = state = _field(code, "%plan", _Plan.state, "ptr")
-        self.base = _field(code, state, _State.base, "ptr")
-        self.rank, self.ranks = _field(code, state, _State.rank), _field(code, state, _State.ranks)
-        self.libc = _field(code, state, _State.libc, "ptr")
-        self.addresses = _field(code, state, _State.addresses, "ptr")
-        self.itemsize = _field(code, "%plan", _Plan.itemsize)
-        self.signature = ("%elements", _field(code, "%plan", _Plan.tag))
+        self.state = state = code.get("%plan", _Plan.state, "ptr")
+        self.base = code.get(state, _State.base, "ptr")
+        self.rank, self.ranks = code.get(state, _State.rank), code.get(state, _State.ranks)
+        self.libc = code.get(state, _State.libc, "ptr")
+        self.addresses = code.get(state, _State.addresses, "ptr")
+        self.itemsize = code.get("%plan", _Plan.itemsize)
+        self.signature = ("%elements", code.get("%plan", _Plan.tag))
         self.tensor = _Span("%data", code.integer("mul", "%elements", self.itemsize))
         self.sliced = code.integer(
-            "icmp sge", self.tensor.length, _field(code, "%plan", _Plan.sliced_from)
+            "icmp sge", self.tensor.length, code.get("%plan", _Plan.sliced_from)
         )
         # A slot has room for one slice of each rank.
         self.room = code.integer("and", code.integer("udiv", SLOT_BYTES, self.ranks), -CACHE_LINE)
@@ -103,7 +95,7 @@ class _Steps:
 
     def take_step(self, last_step: str) -> None:
         code = self.code
-        step = _field(code, self.state, _State.step)
+        step = code.get(self.state, _State.step)
         code.give_if(code.integer("icmp eq", step, _CLOSED), UNAVAILABLE)
         counter = self.region(self.rank)
         clock = code.let(f"load atomic i64, ptr {counter} monotonic, align 8")
@@ -132,7 +124,7 @@ class _Steps:
         code.do(f"call void @raise_counter(ptr {self.libc}, ptr {counter}, i64 {following})")
 
     def set_step(self, step: str | int) -> None:
-        self.code.write("i64", step, self.state, _State.step.offset // 8)
+        self.code.set(self.state, _State.step, step)
 
     def finish(self, status: int) -> None:
         self.set_step(_IDLE)
@@ -148,7 +140,7 @@ class _Steps:
         code = self.code
         arrived = code.let(
             f"call i64 @await_counter(ptr {self.libc}, ptr {self.region(peer)}, i64 {clock}, "
-            f"i64 {_field(code, self.state, _State.spin)})"
+            f"i64 {code.get(self.state, _State.spin)})"
         )
         code.give_if(code.integer("icmp eq", arrived, waiting.NOT_REACHED), STALLED)
         with code.when(code.integer("icmp eq", step, 1)):
@@ -202,7 +194,7 @@ class _Steps:
         streamed = code.integer("and", span.length, -CACHE_LINE)
         for index, address in enumerate((span.address, slot)):
             code.write("ptr", address, self.addresses, index)
-        self.run(_field(code, self.state, _State.stream, "ptr"), code.integer("udiv", streamed, 4))
+        self.run(code.get(self.state, _State.stream, "ptr"), code.integer("udiv", streamed, 4))
         self.copy(
             code.element("i8", slot, streamed),
             code.element("i8", span.address, streamed),
@@ -212,12 +204,12 @@ class _Steps:
     def run(self, kernel: str, elements: str) -> None:
         self.code.do(
             f"call void {kernel}(ptr {self.addresses}, i64 0, i64 {elements}, "
-            "ptr null, ptr null, i32 0, i32 0, ptr null)"
+            "ptr null, ptr null, i32 0, i32 0, ptr null, ptr null)"
         )
 
     def sum(self, span: _Span, room_of: str | int) -> None:
         code = self.code
-        kernel = _field(code, "%plan", _Plan.kernel, "ptr")
+        kernel = code.get("%plan", _Plan.kernel, "ptr")
         with code.when(code.let(f"icmp ne ptr {kernel}, null")):
             self.each_peer(
                 lambda peer: code.write(
@@ -248,9 +240,9 @@ class _Steps:
 def _begin() -> Function:
     """Refuses if another call is under way, the endpoint is closed or the group has failed."""
     code = waiting.Returning("begin", "ptr %plan, ptr %data, i64 %elements")
-    state = _field(code, "%plan", _Plan.state, "ptr")
-    code.give_if(code.integer("icmp ne", _field(code, state, _State.step), _IDLE), UNAVAILABLE)
-    word = code.element("i64", _field(code, state, _State.base, "ptr"), _FAILURE)
+    state = code.get("%plan", _Plan.state, "ptr")
+    code.give_if(code.integer("icmp ne", code.get(state, _State.step), _IDLE), UNAVAILABLE)
+    word = code.element("i64", code.get(state, _State.base, "ptr"), _FAILURE)
     failure = code.let(f"load atomic i64, ptr {word} monotonic, align 8")
     code.give_if(code.integer("icmp ne", failure, 0), UNAVAILABLE)
     code.give(code.let("call i64 @resume(ptr %plan, ptr %data, i64 %elements)"))

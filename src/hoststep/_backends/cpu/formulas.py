@@ -11,13 +11,13 @@ from hoststep._backends.llvm_text import Function, module
 from hoststep._backends.lowering import Lanes
 from hoststep._ir import Value, reachable
 
-FACTORS = ("grad.factor", "clip.factor")
-"""The named scalars that a launch gives to all of its rows. No option's name can have a dot."""
+GRAD_FACTOR = "grad.factor"
+"""The named scalar that a launch gives to all of its rows. No option's name can have a dot."""
 
 
 @dataclass(frozen=True, eq=False)
 class Formulas:
-    """Their named scalars are `own`, `options`, `cells` and FACTORS, looked up in that order."""
+    """Their named scalars are `own`, `options`, `cells` and GRAD_FACTOR, in that order."""
 
     options: tuple[str, ...]
     own: tuple[str, ...]
@@ -26,11 +26,26 @@ class Formulas:
     """A cell is one float32 that outlives the step, such as its count. These are the new values."""
     fault: Value
     """Anything but zero refuses the step."""
+    wide_cells: frozenset[str] = frozenset()
+    """The cells that are float64."""
+
+
+def _write_cells(formulas: Formulas) -> Function:
+    code = Function(jit.header("void", "write_cells", "ptr %cells, ptr %results"))
+    for place, name in enumerate(formulas.cells):
+        new = f"double {code.read('double', '%results', len(formulas.results) + place)}"
+        if name not in formulas.wide_cells:
+            new = f"float {code.let(f'fptrunc {new} to float')}"
+        code.do(f"store {new}, ptr {code.read('ptr', '%cells', place)}, align 1")
+    return code
 
 
 def source(formulas: Formulas) -> str:
-    """@formulas writes the results, then the cells' new values, and returns the fault."""
-    parameters = "ptr %options, ptr %own, ptr %cells, ptr %factors, ptr %results"
+    """@formulas writes the results, then the cells' new values, and returns the fault.
+
+    @write_cells puts those values in their cells.
+    """
+    parameters = "ptr %options, ptr %own, ptr %cells, double %grad_factor, ptr %results"
     code = Function(jit.header("double", "formulas", parameters))
 
     def leaf(lanes: Lanes, value: Value) -> str:
@@ -42,19 +57,23 @@ def source(formulas: Formulas) -> str:
                 return code.read("double", base, names.index(name))
         if name in formulas.cells:
             cell = code.read("ptr", "%cells", list(formulas.cells).index(name))
+            if name in formulas.wide_cells:
+                return code.let(f"load double, ptr {cell}, align 1")
             return code.let(f"fpext float {code.let(f'load float, ptr {cell}, align 1')} to double")
-        return code.read("double", "%factors", FACTORS.index(name))
+        if name != GRAD_FACTOR:
+            raise ValueError(f"a formula reads {name!r}, which is not among its numbers")
+        return "%grad_factor"
 
     lanes = Lanes(code, 1, native_half=False, leaf=leaf)
     for place, result in enumerate([*formulas.results, *formulas.cells.values()]):
         code.write("double", lanes[result], "%results", place)
     code.ending = f"ret double {lanes[formulas.fault]}"
-    return module(code)
+    return module(code, _write_cells(formulas))
 
 
 @cache
-def compiled(formulas: Formulas) -> int:
+def compiled(formulas: Formulas) -> dict[str, int]:
     calls = reachable([*formulas.results, *formulas.cells.values(), formulas.fault], "libm")
     libm = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     jit.link(libm, {call.attr for call in calls})
-    return jit.load(source(formulas), choose_target("generic"), jit.Effort.LEAST)["formulas"]
+    return jit.load(source(formulas), choose_target("generic"), jit.Effort.LEAST)

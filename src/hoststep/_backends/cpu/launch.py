@@ -5,52 +5,68 @@ import ctypes
 import mmap
 import os
 import threading
-from array import array
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import get_num_threads
 
 from hoststep._backends.cpu import carrying, driver, openmp, strided
-from hoststep._backends.cpu.driver import CHUNK
+from hoststep._backends.cpu.records import Shop
 from hoststep._backends.cpu.targets import choose_target, target_variable
 from hoststep._backends.cpu.threads import choose_threads
 from hoststep._backends.environment import watcher
 from hoststep._backends.words import start_of, words
+from hoststep._ir import CHUNK
 
 _ENOUGH_TO_SPARE_ONE = 8
 
-_needs = (0, False, os.getpid())
-"""Of all rows so far: the most buffers of a strided one, and whether one carries a value. Then the
-process, since threads do not survive a fork."""
-_needs_lock = threading.Lock()
+
+class _Needs(NamedTuple):
+    """The scratch memory that any row so far has asked for."""
+
+    gathered_buffers: int = 0
+    carries: int = False
+    partials: int = 0
 
 
-def reserve(strided_buffers: int, carries: bool) -> None:
+_needs, _needs_lock = _Needs(), threading.Lock()
+_process = os.getpid()
+"""Threads do not survive a fork."""
+
+
+def reserve(gathered_buffers: int, carries: bool, partials: int) -> None:
     global _needs
-    if strided_buffers > _needs[0] or carries > _needs[1]:
+    if gathered_buffers or carries or partials:
         with _needs_lock:
-            _needs = max(_needs[0], strided_buffers), _needs[1] or carries, _needs[2]
+            _needs = _Needs(*map(max, _needs, (gathered_buffers, carries, partials)))
 
 
 class Workshop:
     """What one Python thread's launches share. Only the pages that are used take memory."""
 
     def __init__(self, threads: int) -> None:
-        buffers, carries, _ = _needs
-        runtime = openmp.find_runtime()
+        needs, runtime = _needs, openmp.find_runtime()
         self.call = driver.entry_point(
             choose_target("generic"), runtime.route if runtime else "gomp"
         )
-        each = strided.scratch_bytes(buffers)
-        size = threads * each + carries * carrying.MOST_CHUNKS * CHUNK * 8
+        each = strided.scratch_bytes(needs.gathered_buffers)
+        carry_bytes = needs.carries * carrying.MOST_CHUNKS * CHUNK * 8
+        size = threads * each + carry_bytes + 8 * needs.partials
         self.memory = mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY)
         scratch = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
-        fork, helper = (runtime.fork, runtime.helper) if runtime else (0, 0)
         self.cursors = words((threads + 1) * driver.CURSOR_WORDS)
-        carry, cursors = scratch + threads * each, start_of(self.cursors) + 4 * driver.CURSOR_WORDS
-        # In the order of driver.Shop.
-        self.record = array("Q", (threads, fork, helper, scratch, each, carry, cursors))
-        self.address = start_of(self.record)
+        self.record = Shop(
+            threads=threads,
+            fork=runtime.fork if runtime else 0,
+            fork_helper=runtime.helper if runtime else 0,
+            scratch=scratch,
+            scratch_per_thread=each,
+            carry=scratch + threads * each,
+            cursors=start_of(self.cursors) + 4 * driver.CURSOR_WORDS,
+            partials=scratch + threads * each + carry_bytes,
+            partial_room=needs.partials,
+        )
+        self.address = ctypes.addressof(self.record)
 
 
 class _PerThread(threading.local):
@@ -64,8 +80,8 @@ _threads_variable, _ranks_variable = watcher("HOSTSTEP_NUM_THREADS"), watcher("L
 
 
 def _outdate_workshops() -> None:
-    global _needs
-    _needs = *_needs[:2], os.getpid()
+    global _process
+    _process = os.getpid()
 
 
 if hasattr(os, "register_at_fork"):
@@ -74,7 +90,14 @@ if hasattr(os, "register_at_fork"):
 
 def circumstances() -> tuple[object, ...]:
     """All that the choice of a thread's workshop and target depends on."""
-    return _threads_variable(), _ranks_variable(), target_variable(), get_num_threads(), _needs
+    return (
+        _threads_variable(),
+        _ranks_variable(),
+        target_variable(),
+        get_num_threads(),
+        _needs,
+        _process,
+    )
 
 
 def workshop() -> Workshop:
@@ -89,15 +112,9 @@ def workshop() -> Workshop:
 def sparing_a_core() -> Iterator[None]:
     """For launches beside a busy thread: a team waits for any member that has lost its core."""
     record = workshop().record
-    threads = record[0]
+    threads = record.threads
     try:
-        record[0] -= threads >= _ENOUGH_TO_SPARE_ONE
+        record.threads -= threads >= _ENOUGH_TO_SPARE_ONE
         yield
     finally:
-        record[0] = threads
-
-
-def launch_listed(rows: int, count: int, work: int, grad_factor: float, clip_factor: float) -> int:
-    """`launch`, for an array of the addresses of rows that all run on the CPU."""
-    shop = workshop()
-    return shop.call(shop.address, rows, count, work, grad_factor, clip_factor)
+        record.threads = threads

@@ -1,226 +1,50 @@
 """A kernel's loops over a range of one tensor, in explicit vectors.
 
-Each pass is a function, called "sums" or "stores", that takes _PARAMETERS. `addresses` and
-`scalars` are arrays in the kernel's order. `start` is a multiple of BLOCK. The "sums" pass
-writes the range's sums to `sums`; the "stores" pass reads the whole tensor's from there.
-`carry` is scratch memory for the range, which only the passes of a split kernel use.
+"sums" writes the range's reductions to %sums, and makes the stores that do not wait for them.
+"stores" makes the rest, and reads the whole tensor's reductions from there.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial, reduce
 
-from hoststep._backends.cpu import carrying, jit
+from hoststep._backends.cpu import carrying, jit, lines, reductions
+from hoststep._backends.cpu.sweep import PARAMETERS, Elements, Steps, Sweep, inputs_of
 from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Function, module
-from hoststep._backends.lowering import Lanes, stored_type
-from hoststep._ir import BLOCK, BOOL, F64, I32, Buffer, Kernel, Value, reachable
-
-_PARAMETERS = (
-    "ptr %addresses, i64 %start, i64 %stop, ptr %scalars, ptr %sums, i32 %ordinal, "
-    "i32 %first_index, ptr %carry"
-)
-_SUM_LANES = 16  # The same on every target, or sums would round differently.
-
-
-@cache
-def _inputs(value: Value) -> frozenset[Value]:
-    """What `value` is computed from, within one block, apart from constants and scalars."""
-    if value.op in ("load", "index", "block_max"):
-        return frozenset([value])
-    return frozenset().union(*map(_inputs, value.args))
-
-
-def _is_per_block(value: Value) -> bool:
-    inputs = _inputs(value)
-    return bool(inputs) and all(
-        one.op == "block_max" or (one.op == "load" and one.attr.per_block) for one in inputs
-    )
+from hoststep._ir import BLOCK, BOOL, I32, SUM_LANES, Kernel, Value, reachable
 
 
 def _is_from_bytes(value: Value) -> bool:
-    return all(one.op == "load" and one.attr.dtype.itemsize == 1 for one in _inputs(value))
+    return all(one.op == "load" and one.attr.dtype.itemsize == 1 for one in inputs_of(value))
 
 
-class _Elements(Lanes):
-    """`width` elements from `start + offset`. Given apart, they let vectors share index work."""
-
-    def __init__(self, owner: "_Pass", start: str, width: int, offset: int = 0) -> None:
-        super().__init__(owner.code, width, owner.target.native_half, lambda _, v: self._input(v))
-        self._owner, self._start = owner, start
-        self.offset = offset
-        self.index = owner.code.integer("add", start, offset)
-        self._first = self if width == 1 else _Elements(owner, start, 1)
-
-    def assume_false(self, conditions: Iterable[Value]) -> None:
-        self._known |= dict.fromkeys(conditions, "zeroinitializer")
-
-    def larger(self, left: str, right: str) -> str:
-        """Of two I32s, as unsigned numbers."""
-        type, name = self.type(I32), f"v{self.width}i32" if self.width > 1 else "i32"
-        return self._code.call(type, f"llvm.umax.{name}", (type, left), (type, right))
-
-    def _lower(self, value: Value) -> str:
-        if self.width > 1 and _is_per_block(value):  # The scalar units have nothing else to do.
-            return self.splat(self._first[value], value.type)
-        return super()._lower(value)
-
-    def _input(self, value: Value) -> str:
-        if value in self._owner.shared:
-            return self.splat(self._owner.shared[value], value.type)
-        match value.op:
-            case "scalar":
-                return self.from_double(self._owner.scalars[value.attr], value.type)
-            case "finished_sum":
-                return self[value.attr]
-            case "ordinal":
-                return self.splat("%ordinal", I32)
-            case "index":
-                return self._indices()
-            case "load":
-                type, address = stored_type(value.attr), self._owner.address(value.attr, self.index)
-                loaded = self._code.let(f"load {self.type(type)}, ptr {address}, align 1")
-                return self.from_stored(loaded, value.attr)
-        raise NotImplementedError(f"{value.op} cannot be used here")
-
-    def _indices(self) -> str:
-        code = self._code
-        start = code.let(f"add i32 %first_index, {code.let(f'trunc i64 {self._start} to i32')}")
-        ramp = ", ".join(f"i32 {self.offset + lane}" for lane in range(self.width))
-        offsets = f"<{ramp}>" if self.width > 1 else self.offset
-        return code.let(f"add {self.type(I32)} {self.splat(start, I32)}, {offsets}")
-
-
-class _Pass:
-    """What the two passes share: leaves, prefetching and the shape of the loops."""
-
-    def __init__(self, name: str, kernel: Kernel, target: Target, roots: Iterable[Value]) -> None:
-        header = jit.header("void", name, _PARAMETERS)
-        if kernel.maxima:  # A block's vectors spill, and each would straddle two cache lines.
-            header += f" alignstack({CACHE_LINE})"
-        self.code = code = Function(header)
-        self.kernel = kernel
-        self.target = target
-        self.loads = reachable(roots, "load")
-        self.bases = {
-            buffer: code.read("ptr", "%addresses", slot)
-            for slot, buffer in enumerate(kernel.buffers)
-        }
-        self.scalars = {
-            name: code.read("double", "%scalars", slot) for slot, name in enumerate(kernel.scalars)
-        }
-        # Values that are the same in all lanes: reductions and per-block loads.
-        self.shared: dict[Value, str] = {}
-
-    def address(self, buffer: Buffer, index: str) -> str:
-        if buffer.name == carrying.CARRY:
-            offset = self.code.integer("sub", index, "%start")
-            return self.code.element(stored_type(buffer), "%carry", offset)
-        if buffer.per_block:
-            index = self.code.integer("udiv", index, BLOCK)
-        return self.code.element(stored_type(buffer), self.bases[buffer], index)
-
-    def store(self, lanes: _Elements, buffers: Iterable[Buffer]) -> None:
-        for load in self.loads:  # Before any store can change what they see.
-            lanes[load]
-        for buffer in buffers:
-            stored = lanes.to_stored(self.kernel.stores[buffer], buffer)
-            self.write(buffer, lanes.index, lanes.width, stored)
-
-    def write(self, buffer: Buffer, index: str, width: int, stored: str) -> None:
-        type, manner = stored_type(buffer), "align 1"
-        if width > 1:
-            type = f"<{width} x {type}>"
-            # Streaming a part of a line made a step up to four times as slow as a plain store.
-            if buffer.streaming and width * buffer.dtype.itemsize >= CACHE_LINE:
-                manner = f"align {CACHE_LINE}, !nontemporal !{{i32 1}}"
-        self.code.do(f"store {type} {stored}, ptr {self.address(buffer, index)}, {manner}")
-
-    def finish(self) -> None:
-        if any(buffer.streaming for buffer in self.kernel.stores):
-            self.code.do("fence seq_cst")  # Streaming stores are weakly ordered.
-
-    def prefetch(self, index: str, offset: int = 0) -> None:
-        """Asks for lines ahead of `index + offset`, in each buffer where that starts a line."""
-        for buffer in dict.fromkeys(load.attr for load in self.loads):
-            distance = offset * buffer.dtype.itemsize
-            if not buffer.per_block and distance % CACHE_LINE == 0:
-                here = self.address(buffer, index)
-                ahead = self.code.element("i8", here, distance + self.target.prefetch_bytes)
-                self.code.prefetch(ahead)
-
-    def span(self, start: str, stop: str, width: int, visit: Callable[[_Elements], None]) -> None:
-        """Visits whole vectors, then the remaining elements one by one, with the same graph."""
-        code = self.code
-        remainder = code.integer("and", stop, -width)
-        with code.loop(start, remainder, width) as index:
-            for offset in range(0, width, CACHE_LINE // 8):
-                self.prefetch(index, offset)
-            visit(_Elements(self, index, width))
-        with code.loop(remainder, stop) as index:
-            visit(_Elements(self, index, 1))
-
-    def blocks(self, visit: Callable[[str, str], None]) -> None:
-        """Visits each block, or the whole range at once if the kernel knows no blocks."""
-        if not self.kernel.maxima and not any(buffer.per_block for buffer in self.kernel.buffers):
-            visit("%start", "%stop")
-            return
-        code = self.code
-        with code.loop("%start", "%stop", BLOCK) as start:
-            for load in self.loads:
-                if load.attr.per_block:
-                    self.shared.pop(load, None)
-                    self.shared[load] = _Elements(self, start, 1)[load]
-            visit(start, code.smaller(code.integer("add", start, BLOCK), "%stop"))
-
-
-def _add_term(code: Function, lanes: Lanes, so_far: str, term: Value) -> str:
-    type = lanes.type(F64)
-    if term.op == "mul" and all(factor.op == "convert" for factor in term.args):
-        # The product of two widened floats is exact, so fusing it changes no bit.
-        name = "llvm.fmuladd." + (f"v{lanes.width}f64" if lanes.width > 1 else "f64")
-        return code.call(type, name, *((type, lanes[f]) for f in term.args), (type, so_far))
-    return code.let(f"fadd {type} {so_far}, {lanes[term]}")
-
-
-def _sums_pass(kernel: Kernel, target: Target, storing: bool) -> Function:
+def _summing(kernel: Kernel, target: Target, steps: Steps, storing: bool) -> Function:
     stores = kernel.stores if storing else {}
-    writer = _Pass("sums", kernel, target, [*kernel.sums, *stores.values()])
-    code = writer.code
-    vector = f"<{_SUM_LANES} x double>"
-    running = {
-        total: {
-            1: code.variable("double", "0.0"),
-            _SUM_LANES: code.variable(vector, "zeroinitializer"),
-        }
-        for total in kernel.sums
-    }
+    sweep = Sweep("sums", kernel, target, steps, [*kernel.reductions, *stores.values()])
+    code, gate = sweep.code, sweep.gate()
+    running = [reductions.Running(code, reduction) for reduction in kernel.reductions]
 
-    def add(lanes: _Elements) -> None:
-        type = lanes.type(F64)
-        for total, by_width in running.items():
-            so_far = code.read(type, by_width[lanes.width])
-            code.write(type, _add_term(code, lanes, so_far, total.args[0]), by_width[lanes.width])
-        writer.store(lanes, stores)
+    def visit(lanes: Elements) -> None:
+        for each in running:
+            each.take(lanes)
+        if stores:
+            with code.when(gate):
+                sweep.store(lanes, stores)
 
-    writer.blocks(lambda start, stop: writer.span(start, stop, _SUM_LANES, add))
+    sweep.blocks(lambda start, stop: sweep.span(start, stop, SUM_LANES, visit))
     if storing:
-        writer.finish()
-    for slot, by_width in enumerate(running.values()):
-        in_lane_order = code.call(
-            "double",
-            f"llvm.vector.reduce.fadd.v{_SUM_LANES}f64",
-            ("double", code.read("double", by_width[1])),
-            (vector, code.read(vector, by_width[_SUM_LANES])),
-        )
-        code.write("double", in_lane_order, "%sums", slot)
+        sweep.finish()
+    for slot, each in enumerate(running):
+        code.write("double", each.total(), "%sums", slot)
     return code
 
 
-class _StoresPass(_Pass):
-    def __init__(self, kernel: Kernel, target: Target) -> None:
-        super().__init__("stores", kernel, target, kernel.stores.values())
-        for slot, total in enumerate(kernel.sums):
+class _Storing(Sweep):
+    def __init__(self, kernel: Kernel, target: Target, steps: Steps) -> None:
+        super().__init__("stores", kernel, target, steps, kernel.stores.values())
+        self.code.give_back(self.code.let(f"xor i1 {self.gate()}, true"), "void")
+        for slot, total in enumerate(kernel.reductions):
             self.shared[total] = self.code.read("double", "%sums", slot)
         self.per_element = [buffer for buffer in kernel.stores if not buffer.per_block]
         self.blocks(self._block_with_maxima if kernel.maxima else self._plain_block)
@@ -263,7 +87,7 @@ class _StoresPass(_Pass):
         bets = reachable(self.kernel.stores.values(), "rarely")
         early = reachable(self.kernel.maxima, "rarely")
         late = [bet for bet in bets if bet not in early]
-        vectors = [_Elements(self, start, width, offset) for offset in range(0, BLOCK, width)]
+        vectors = [Elements(self, start, width, offset) for offset in range(0, BLOCK, width)]
         running = self._start_maxima()
         for lanes in vectors:
             lanes.assume_false(bets)
@@ -279,37 +103,37 @@ class _StoresPass(_Pass):
                 self._store_pair(first, second)
                 code.write("i64", code.integer("add", second.index, width), resume)
 
-    def _take_roots(self, lanes: _Elements) -> None:
+    def _take_roots(self, lanes: Elements) -> None:
         """Now, while the divider is idle. Without the store, LLVM would move each to its use."""
         for root in reachable(self.kernel.stores.values(), "sqrt"):
-            if _inputs(root) and not reachable([root], "block_max"):
+            if inputs_of(root) and not reachable([root], "block_max"):
                 type = lanes.type(root.type)
                 self.code.do(f"store volatile {type} {lanes[root]}, ptr {self.code.variable(type)}")
 
-    def _never(self, bets: Iterable[Value], vectors: Sequence[_Elements]) -> str:
+    def _never(self, bets: Iterable[Value], vectors: Sequence[Elements]) -> str:
         """Whether all of `bets` are false in these neighbouring vectors."""
         lost = "false"
         for bet in bets:
             lost = self.code.let(f"or i1 {lost}, {self._ever(bet.args[0], vectors)}")
         return self.code.let(f"xor i1 {lost}, true")
 
-    def _ever(self, condition: Value, vectors: Sequence[_Elements]) -> str:
+    def _ever(self, condition: Value, vectors: Sequence[Elements]) -> str:
         code, lanes = self.code, vectors[0]
         if _is_from_bytes(condition):  # In one wide vector, LLVM compares bytes as bytes.
-            lanes = _Elements(self, lanes.index, lanes.width * len(vectors))
+            lanes = Elements(self, lanes.index, lanes.width * len(vectors))
             vectors = [lanes]
-        elif condition.op == "above_unsigned" and not _inputs(condition.args[1]):
+        elif condition.op == "above_unsigned" and not inputs_of(condition.args[1]):
             # This is free where a block_max takes the same maximum.
             value, limit = condition.args
             largest = reduce(lanes.larger, (each[value] for each in vectors))
-            limits = _Elements(self, lanes.index, 1)
+            limits = Elements(self, lanes.index, 1)
             return code.let(f"icmp ugt i32 {self._largest_lane(largest)}, {limits[limit]}")
         type, somewhere = lanes.type(BOOL), "zeroinitializer"
         for each in vectors:
             somewhere = code.let(f"or {type} {somewhere}, {each[condition]}")
         return code.call("i1", f"llvm.vector.reduce.or.v{lanes.width}i1", (type, somewhere))
 
-    def _store_pair(self, first: _Elements, second: _Elements) -> None:
+    def _store_pair(self, first: Elements, second: Elements) -> None:
         """One shuffle narrows two vectors to 16 bits, for less than truncating each."""
         code, width = self.code, 2 * first.width
         halves = [buffer for buffer in self.per_element if buffer.dtype.itemsize == 2]
@@ -328,7 +152,7 @@ class _StoresPass(_Pass):
         vector = f"<{self.target.width} x i32>"
         return {peak: self.code.variable(vector, "zeroinitializer") for peak in self.kernel.maxima}
 
-    def _raise_maxima(self, running: dict[Value, str], lanes: _Elements) -> None:
+    def _raise_maxima(self, running: dict[Value, str], lanes: Elements) -> None:
         """A single element goes to the first lane."""
         code, type = self.code, lanes.type(I32)
         for peak, slot in running.items():
@@ -348,20 +172,31 @@ class _StoresPass(_Pass):
     def _store_per_block(self, start: str) -> None:
         buffers = [buffer for buffer in self.kernel.stores if buffer.per_block]
         if buffers:
-            self.store(_Elements(self, start, 1), buffers)
+            self.store(Elements(self, start, 1), buffers)
 
 
-def source(kernel: Kernel, target: Target, split: bool = False) -> str:
-    """LLVM IR with the passes that `kernel` has. With `split`, as `carrying.split` has them."""
+def source(kernel: Kernel, target: Target, split: bool = False, steps: Steps = ()) -> str:
+    """LLVM IR with the functions that `kernel` has. With `split`, as `carrying.split` has them."""
+    if kernel.by_line:
+        return module(*lines.functions(kernel, target, steps))
+    if not kernel.reductions:
+        return module(_Storing(kernel, target, steps).code)
     halves = carrying.split(kernel) if split else None
     first, second = halves or (kernel, kernel)
-    passes = [_sums_pass(first, target, storing=halves is not None)] if kernel.sums else []
-    if kernel.stores:
-        passes.append(_StoresPass(second, target).code)
-    return module(*passes)
+    in_blocks = bool(kernel.maxima) or any(buffer.per_block for buffer in kernel.stores)
+    in_one_loop = not kernel.stores_wait and not in_blocks
+    sums = _summing(first, target, steps, storing=in_one_loop or halves is not None)
+    functions = [sums, reductions.finish(kernel)]
+    if not in_one_loop:
+        functions.append(_Storing(second, target, steps).code)
+        if not kernel.stores_wait:  # The chunk is still in the cache.
+            sums.do(f"call void @stores({PARAMETERS}) noinline")
+    return module(*functions)
 
 
 @cache
-def compiled(kernel: Kernel, target: Target, split: bool = False) -> dict[str, int]:
-    """The address of each pass, by name."""
-    return jit.load(source(kernel, target, split), target)
+def compiled(
+    kernel: Kernel, target: Target, split: bool = False, steps: Steps = ()
+) -> dict[str, int]:
+    """The address of each function, by name."""
+    return jit.load(source(kernel, target, split, steps), target)
