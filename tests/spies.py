@@ -9,7 +9,7 @@ from hoststep._probe.slot import Slot
 
 
 def watch_launches(monkeypatch):
-    """A list that gets, for each launch that stores, the names of its rows' kernels."""
+    """A list that gets, for each launch that writes a weight, the names of its rows' kernels."""
     launches, rows = [], weakref.WeakValueDictionary()
     make_row, entry_point = Row.__init__, driver.entry_point
 
@@ -22,9 +22,11 @@ def watch_launches(monkeypatch):
         call = entry_point(*target)
 
         def record(shop, listed, count, work, *factors):
-            if (work or 0) & Work.STORES and count:
+            if (work or 0) & Work.KERNELS and count:
                 addresses = (ctypes.c_uint64 * count).from_address(listed)
-                launches.append([rows[address].kernel.name for address in addresses])
+                kernels = [rows[address].kernel for address in addresses]
+                if any(b.name == "weight" for kernel in kernels for b in kernel.stores):
+                    launches.append([kernel.name for kernel in kernels])
             return call(shop, listed, count, work, *factors)
 
         return type(call)(record)

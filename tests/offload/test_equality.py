@@ -9,7 +9,7 @@ from torch import bfloat16, complex64, complex128, float16, float32, float64, in
 from hoststep import SGD, Adagrad, Adam, AdamW, Lamb, Lion
 from hoststep._backends.cpu import launch
 from hoststep._placement.offload import buckets
-from hoststep._step import updating
+from hoststep._step import executor
 from tests.offload.support import BUCKET, assert_same, random_backward
 
 RULES = {
@@ -161,14 +161,14 @@ def test_any_layout_of_weights_with_contiguous_gradients(described):
 def test_a_large_team_leaves_a_core_to_the_courier(monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "8")
     monkeypatch.setattr(buckets, "BUCKET_ELEMENTS", 1 << 20)
-    teams, run = set(), updating.launch
+    teams, run = set(), executor.launch
 
     def noted(rows, work, *factors):
-        teams.add(launch.workshop().record[0])
+        teams.add(launch.workshop().record.threads)
         return run(rows, work, *factors)
 
-    monkeypatch.setattr(updating, "launch", noted)
+    monkeypatch.setattr(executor, "launch", noted)
     param = torch.ones(1 << 20)
     param.grad = torch.ones_like(param)
     SGD([param], lr=0.25, offload=True).step()
-    assert param.eq(0.75).all() and min(teams) == 7 and launch.workshop().record[0] == 8
+    assert param.eq(0.75).all() and min(teams) == 7 and launch.workshop().record.threads == 8

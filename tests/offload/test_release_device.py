@@ -10,7 +10,7 @@ from torch import nn
 from hoststep import SGD, AdamW
 from hoststep._placement.offload import buckets
 from hoststep._placement.offload import device as devices
-from hoststep._step.updating import Updating
+from hoststep._step.step import Step
 from tests.offload import late, strict
 from tests.offload.loops import ones
 from tests.offload.support import BUCKET, accelerator, offloaded, on_host, plain, released
@@ -71,9 +71,9 @@ def test_removing_any_wait_of_the_gradient_queue_breaks_the_result():
 
 
 def test_the_host_updates_on_its_own_thread_while_backward_goes_on(monkeypatch):
-    threads, run = [], Updating.run
+    threads, run = [], Step.run
     monkeypatch.setattr(
-        Updating, "run", lambda self: threads.append(threading.current_thread().name) or run(self)
+        Step, "run", lambda *given: threads.append(threading.current_thread().name) or run(*given)
     )
     with strict.Machine() as machine:
         params, uploaded = ones(strict.PLACE, *[BUCKET] * 4), threading.Event()

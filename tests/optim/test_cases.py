@@ -252,7 +252,7 @@ def test_each_option_changes_the_result_as_the_formula_says(kind, name, given):
 def test_no_argument_is_left_untested(kind):
     precision = {"state_dtype", "rounding", "max_grad_norm", "skip_nonfinite", "seed", "undo"}
     of_torch = {"foreach", "fused", "capturable", "differentiable"}
-    elsewhere = {"offload", "release_grads", "ema_decay"}  # tests/offload and tests/rules
+    elsewhere = {"offload", "release_grads", "device_budget", "ema_decay", "ema_warmup"}
     arguments = set(inspect.signature(kind.ours).parameters) - {"params"} - elsewhere
     assert arguments - of_torch == kind.others.keys() | precision
 

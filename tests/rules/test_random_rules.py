@@ -4,7 +4,6 @@ import random
 
 import torch
 
-from hoststep._step import stages
 from tests.optim.catalogue import F32, F64, assert_near, over
 from tests.rules.catalogue import Eager
 from tests.rules.random_rules import random_rule
@@ -17,14 +16,13 @@ def starting_state(param, per):
 
 
 @over("seed", *range(40))
-def test_a_random_rule_computes_what_its_function_does(seed, monkeypatch):
-    monkeypatch.setattr(stages, "_SLAB_ELEMENTS", 64)
+def test_a_random_rule_computes_what_its_function_does(seed):
     source, kind, states = random_rule(seed)
     print(source, states)
     pick = random.Random(seed).choice
     shapes = [(5, 7), (3, 4, 5), (1, 6), (6, 1)]
     shapes += [] if "-2" in source or "column" in states.values() else [(9,), (9,)]
-    shape = pick([pick(shapes), pick(shapes), (5, 64), (3, 2, 64)])  # These make several slabs.
+    shape = pick([pick(shapes), pick(shapes), (5, 64), (3, 2, 64)])
     values = torch.randn(shape, dtype=F64 if 64 in shape else pick([F32, F32, F64]))
     param = torch.nn.Parameter(values.transpose(0, pick([0, -1])))
     options = {"flag": pick([False, True]), "mode": pick("ab")}

@@ -54,18 +54,6 @@ def test_the_rows_of_a_launch_have_their_own_kernels_and_scalars():
     assert [weight.unique().item() for weight in weights] == [-1.0, 0.5, -1.0, 0.25]
 
 
-def test_sums_can_be_replaced_before_anything_is_written():
-    weights = [torch.ones(4), torch.ones(0), torch.ones(30_000)]
-    rows = [bind(SHARE, [weight], apart=True) for weight in weights]
-    launch(rows, Work.SUMS)
-    assert [row.sums.tolist() for row in rows] == [[4.0], [0.0], [30_000.0]]
-    assert all((weight == 1).all() for weight in weights)
-    for row, total in zip(rows, (8.0, 1.0, 2.0), strict=True):
-        row.sums[0] = total
-    launch(rows, Work.STORES)
-    assert [weight.unique().tolist() for weight in weights] == [[0.125], [], [0.5]]
-
-
 def test_a_launch_covers_only_the_rows_span():
     weight, scales = torch.zeros(3 * BLOCK + 5), torch.tensor([1.0, 2.0, 3.0, 4.0])
     expected = torch.arange(10, 10 + len(weight)) * scales.repeat_interleave(BLOCK)[: len(weight)]

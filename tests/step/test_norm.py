@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from hoststep._formats import FLOAT_DTYPES
-from hoststep._step.norm import measure, norm_row
+from hoststep._step.norm import Norm, norm_row
 
 
 def _norm(*grads):
-    return measure(list(map(norm_row, grads))).value
+    return Norm().measure(dict(enumerate(map(norm_row, grads))), len(grads))[0].item()
 
 
 def _exact(*grads):

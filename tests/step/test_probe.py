@@ -96,8 +96,9 @@ class Model:
                 )
                 for key, role in ROLES.items()
             ]
-            rows = idle_row(len(ROLES)), idle_row(1)
-            slot.fill(watches, *rows, len(STATE_KEYS), index in self._special)
+            slot.norm_row = idle_row(1)
+            links = [(PLACES["grad"], slot.norm_row, 0)]
+            slot.fill(watches, idle_row(len(ROLES)), links, len(STATE_KEYS), index in self._special)
         return Table(slots)
 
     def __getitem__(self, where):

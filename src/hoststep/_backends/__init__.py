@@ -28,7 +28,6 @@ __all__ = [
 ]
 
 BACKENDS.append(CpuBackend())
-DEVICE_TYPES, runs_on_sycl = ("cpu",), lambda _: False  # Until the step is ported.
 
 
 def check_served(device: torch.device) -> None:

@@ -48,7 +48,7 @@ def _check(rule: Rule) -> None:
     for name, state in rule.states.items():
         if not isinstance(state, State):
             raise mistake(f"{name}={state!r} is no state; write {name}=hoststep.State()")
-        if (
+        if name not in shared_states(rule) and (
             name in _TAKEN_KEYS
             or name.startswith(("_", "weight_", "backup_"))
             or name.endswith(("_codes", "_scales"))

@@ -3,8 +3,7 @@
 import math
 import sys
 import zlib
-from collections import defaultdict
-from collections.abc import Container, MutableSequence, Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -169,23 +168,3 @@ def own_part(whole: Tensor, like: Any) -> Tensor:
         own = every[mesh.get_local_rank(mesh_dim)].to(whole.device)
         whole = whole.index_select(placement.dim, own)
     return whole
-
-
-def add_across_ranks(
-    splits: Sequence[Split | None], sums: Sequence[MutableSequence[float]]
-) -> None:
-    """Turns shards' sums into whole tensors', with one collective for each way of splitting."""
-    members: dict[Split, list[int]] = defaultdict(list)
-    for index, split in enumerate(splits):
-        if split and sums[index]:
-            members[split].append(index)
-    for (mesh, mesh_dims), indices in members.items():
-        # The mesh's device type is the one that its backend takes, wherever the weights are.
-        flat = [term for index in indices for term in sums[index]]
-        terms = torch.tensor(flat, dtype=torch.float64, device=mesh.device_type)
-        for dim in mesh_dims:
-            torch.distributed.all_reduce(terms, group=mesh.get_group(dim))
-        totals = iter(terms.tolist())
-        for index in indices:
-            for place in range(len(sums[index])):
-                sums[index][place] = next(totals)

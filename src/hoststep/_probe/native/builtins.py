@@ -74,7 +74,7 @@ def _update_one(entries: Entries) -> Function:
         code.read("ptr", "%call", f) for f in (CallField.LAUNCH, CallField.WORKSHOP)
     )
     rows, work = code.element("ptr", slot, SlotField.ROW), Work.STEP | Work.IN_A_ROW
-    job = f"ptr {workshop}, ptr {rows}, i64 1, i64 {work}, double 1.0, double 1.0"
+    job = f"ptr {workshop}, ptr {rows}, i64 1, i64 {work}, double 1.0"
     with builtin.releasing_gil(code):
         code.let(f"call i64 {launch}({job})")
     code.ending = "ret i64 0"
