@@ -42,8 +42,7 @@ def _cores_of_group(agree: Agree) -> int:
 
 def _open_channel(gloo: dist.ProcessGroupGloo) -> Channel | None:
     rank, ranks, agree = gloo.rank(), gloo.size(), partial(_largest, gloo)
-    name = requested_target()
-    target = choose_target("" if name == "sycl" else name)
+    target = choose_target(requested_target())
     if agree([not waiting.can_wait(target)]) == [True]:
         raise SharingFailed("shared memory needs Linux on x86-64 or ARM64")
     segment = share(rank, ranks, collective.REGION_BYTES, agree)

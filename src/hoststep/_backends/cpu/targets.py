@@ -81,10 +81,10 @@ def requested_target() -> str:
 
 
 def choose_target(name: str = "") -> Target:
-    """The target called `name`, or the fastest."""
+    """The target called `name`. For none, or for another back end's, the fastest."""
     available = available_targets()
     for target in available:
-        if name in ("", target.name):
+        if name in ("", "sycl", target.name):
             return target
     if name not in TARGET_NAMES:
         raise ValueError(f"HOSTSTEP_TARGET={name!r} is not one of {', '.join(TARGET_NAMES)}")
