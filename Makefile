@@ -4,7 +4,7 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint platforms dev
+.PHONY: demo test gpu lint platforms dev
 
 demo: $(VENV)/.runtime
 	$(BIN)/hoststep demo
@@ -12,6 +12,10 @@ demo: $(VENV)/.runtime
 # Idle OpenMP threads must sleep, or they spin on the core that the other worker needs.
 test: dev
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# It installs nothing: PYTHON is taken from .venv if there is one, and its torch must have CUDA.
+gpu:
+	.ci/gpu $(PYTHON)
 
 lint: dev
 	$(BIN)/ruff check .
