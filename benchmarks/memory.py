@@ -1,6 +1,7 @@
 """Peak resident memory of a few steps with clipping on GPT-2's tensors, in bytes a parameter.
 
 It counts weights, gradients, state and temporaries. Each row has a process of its own.
+`--beyond-state` gives what rules of several passes take beside weights, gradients and state.
 `--training` trains GPT-2 itself instead, with and without `step_in_backward`.
 """
 
@@ -13,6 +14,7 @@ import resource
 import statistics
 import sys
 import time
+from functools import partial
 
 import torch
 
@@ -21,6 +23,7 @@ from hoststep._cli import terminal
 from hoststep._cli.bench import peers
 from hoststep._cli.bench.cases import CASES, our_optimizer
 from hoststep._cli.bench.workload import MAX_GRAD_NORM, Workload
+from hoststep._cli.demo.training import state_bytes
 
 WEIGHTS = {
     "fp32": (torch.float32, {}),
@@ -28,6 +31,10 @@ WEIGHTS = {
     "bf16 stochastic": (torch.bfloat16, {"rounding": "stochastic"}),
 }
 STATES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
+SEVERAL_PASSES = {
+    **{rule: partial(our_optimizer, rule) for rule in ("Adafactor", "CAME", "Prodigy")},
+    "torch's Adafactor": lambda workload: torch.optim.Adafactor(workload.groups()),
+}
 STEPS = 3
 TOKENS, ITERATIONS, MIB = 128, 9, 2**20
 
@@ -70,6 +77,16 @@ def measure(name, shapes):
         for _ in range(STEPS):
             step()
     return (peak_bytes() - before) / workload.elements
+
+
+def beyond_state(name, shapes):
+    create = SEVERAL_PASSES[name]
+    create(Workload([(64, 64), (64,)], torch.float32)).step()  # For imports and compiled code.
+    optimizer = create(Workload(shapes, torch.float32))
+    before = peak_bytes()
+    for _ in range(STEPS):
+        optimizer.step()
+    return (peak_bytes() - before - state_bytes(optimizer)) / MIB
 
 
 def tensor_peak(iterate):
@@ -135,6 +152,7 @@ def main():
     parser.add_argument("--shrink", type=terminal.positive, default=1, help="divide sizes by this")
     parser.add_argument("--only", default="", help="only rows whose name contains this")
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--beyond-state", action="store_true")
     parser.add_argument("--training", action="store_true", help="needs transformers")
     arguments = parser.parse_args()
     if arguments.training:
@@ -144,11 +162,14 @@ def main():
 
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     torch.optim.AdamW([torch.zeros(1)])  # Its slow imports, once for all children.
-    results, table = {}, terminal.table([""], ["bytes a parameter"])
+    rows, job, unit = contenders(), measure, "bytes a parameter"
+    if arguments.beyond_state:
+        rows, job, unit = SEVERAL_PASSES, beyond_state, "MiB beyond the state"
+    results, table = {}, terminal.table([""], [unit])
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        for name in (name for name in contenders() if arguments.only in name):
+        for name in (name for name in rows if arguments.only in name):
             try:
-                results[name] = pool.apply(measure, (name, shapes))
+                results[name] = pool.apply(job, (name, shapes))
                 table.add_row(name, f"{results[name]:.2f}")
             except ImportError as error:
                 table.add_row(f"{name} did not run: {terminal.describe(error)}")

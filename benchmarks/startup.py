@@ -12,7 +12,7 @@ import torch
 
 import hoststep
 from hoststep._cli import terminal
-from hoststep._cli.bench.workload import random_parameters
+from hoststep._cli.bench.workload import Workload
 
 STAGES = ("import torch, build its AdamW", "import hoststep", "build ours, first step")
 FRESH_PROCESS = """
@@ -51,7 +51,7 @@ def start_up_seconds(runs):
 
 def allocated_bytes(dtype, create, size):
     """In a step after the first two: all that torch allocates, and the peak of Python's heap."""
-    optimizer = create(random_parameters([(size,)], dtype))
+    optimizer = create(Workload([(size,)], dtype).params)
     optimizer.step()
     optimizer.step()
     with torch.profiler.profile(profile_memory=True) as profile:

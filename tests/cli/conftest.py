@@ -13,7 +13,7 @@ def _restore_torch_threads():
 
 @pytest.fixture
 def without_peer_packages(monkeypatch):
-    packages = ("deepspeed", "torchao", "bitsandbytes")
+    packages = ("deepspeed", "torchao", "bitsandbytes", "flashoptim")
     for name in [*packages, *sys.modules]:
         if name.partition(".")[0] in packages:
             monkeypatch.setitem(sys.modules, name, None)

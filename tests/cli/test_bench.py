@@ -2,19 +2,27 @@ import json
 import math
 import os
 import weakref
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
 
+from hoststep._backends import Work, launch
 from hoststep._cli import main, terminal
 from hoststep._cli.bench import peers, race
-from hoststep._cli.bench.bytes_only import BytesOnly, moving_kernel
+from hoststep._cli.bench.bytes_only import (
+    BytesOnly,
+    device_copy,
+    moving_kernel,
+    reading_kernel,
+)
 from hoststep._cli.bench.cases import CASES, Case, our_optimizer
 from hoststep._cli.bench.compiled import compiled
+from hoststep._cli.bench.traffic import moved, traffic_of
 from hoststep._cli.bench.workload import Contender, Habits, Prepared, Workload, gpt2_shapes
 from hoststep._ir import Buffer
-from hoststep._placement.binding import bind, run_once
+from hoststep._placement.binding import bind
 from hoststep.deepspeed import cpu_adam
 from tests.tools import needs_compiler
 
@@ -25,7 +33,10 @@ def test_every_case_runs_and_names_its_missing_peers(without_peer_packages, monk
     monkeypatch.setattr(race, "_SHORTEST_SAMPLE", 1e-9)
     monkeypatch.setattr(race.gc, "collect", int)
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "1")
-    assert main(["bench", "all", "--shrink", "4096", "--rounds", "1", "--json"]) == 0
+    for name, case in CASES.items():  # These few include matrices and vectors.
+        monkeypatch.setitem(CASES, name, replace(case, shapes=case.shapes[:8]))
+    options = "--shrink 4096 --rounds 1 --device cpu --json"
+    assert main(["bench", "all", *options.split()]) == 0
     output = capfd.readouterr()
     results = {case["name"]: case for case in json.loads(output.out)["cases"]}
     assert list(results) == [name for name in CASES if name != "lora-installed"]
@@ -33,13 +44,45 @@ def test_every_case_runs_and_names_its_missing_peers(without_peer_packages, monk
     assert torch.get_num_threads() == 1
     for name, result in results.items():
         ran = [row["name"] for row in result["contenders"]]
-        assert ran[:2] == ["hoststep", "bytes-only loop"]
-        assert {*ran[2:], *result["absent"]} == {rival.name for rival in CASES[name].rivals}
+        ours = ["hoststep", *["bytes-only loop"] * CASES[name].memory_bound]
+        assert ran[: len(ours)] == ours
+        assert {*ran[len(ours) :], *result["absent"]} == {r.name for r in CASES[name].rivals}
         assert all("ModuleNotFoundError" in reason for reason in result["absent"].values())
     assert results["flat-adamw"]["elements"] == 2**26 // 4096
     assert results["flat-adamw"]["fastest_peer"] == "torch fused"
     assert results["flat-lion"]["speed_up"] is None
+    assert results["gpu-int8"]["held_bytes_a_weight"] == pytest.approx(6.1, abs=0.3)
     assert "DeepSpeed did not run" in output.err
+
+
+def test_without_a_gpu_its_cases_say_so(monkeypatch, capfd):
+    monkeypatch.setattr(torch.cuda, "device_count", int)
+    assert main(["bench", "gpu-adamw"]) == 0
+    assert "gpu-adamw did not run: torch finds no cuda device" in capfd.readouterr().out
+
+
+def test_a_gpus_step_is_timed_from_idle_to_idle(monkeypatch):
+    events = []
+    monkeypatch.setattr(race, "perf_counter", lambda: events.append("clock") or 0)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append("wait"))
+    workload = Workload([], torch.float32, device=torch.device("cuda"))
+    race.Runner(workload, lambda: events.append("step"), "ours", warm_up_steps=1)
+    assert events == ["wait", "clock", "step", "wait", "clock"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
+def test_the_gpu_cases_run_on_a_gpu(without_peer_packages, capfd):
+    assert main(["bench", "gpu-*", "--shrink", "64", "--rounds", "1", "--json"]) == 0
+    document = json.loads(capfd.readouterr().out)
+    assert (document["absent"], len(document["machine"]["gpus"])) == ({}, 1)
+    assert document["cases"][0]["contenders"][1]["name"] == "device copy"
+
+
+def test_the_budget_keeps_half_of_the_state():
+    workload = Workload([(64, 128)] * 4, torch.float32)
+    memory = CASES["gpu-budget"].optimizer(workload).memory()
+    assert memory["device"] == memory["host"] == 4 * workload.elements
 
 
 def test_gpt2_has_its_published_size():
@@ -58,6 +101,10 @@ def test_gpt2_has_its_published_size():
         ("lora-groups", 16 + 12),
         ("rule-nadam", 16 + 12),
         ("rule-ema", 20 + 16),
+        ("rule-prodigy", 16 + 24 + 20),
+        ("rule-schedule-free", 16 + 12),
+        ("rule-adafactor", 8 + 4 + 8 + 4 + 12 * 256 / 5376),  # The vector also has its variance.
+        ("rule-came", 4 + 4 + 8 + 12 + 8 + 12 * 256 / 5376),
     ],
 )
 def test_the_bytes_only_loop_counts_its_bytes_and_changes_none(name, bytes_an_element):
@@ -70,22 +117,27 @@ def test_the_bytes_only_loop_counts_its_bytes_and_changes_none(name, bytes_an_el
         state = [value for state in optimizer.state.values() for value in state.values()]
         return [t.tolist() for t in (*workload.params, *state) if isinstance(t, torch.Tensor)]
 
-    before, loop = contents(), BytesOnly(optimizer, two_passes=case.rule == "Lamb")
-    loop.step()
-    assert loop.bytes == bytes_an_element * workload.elements
+    before, traffic = contents(), traffic_of(optimizer, case.rule)
+    BytesOnly(traffic).step()
+    assert moved(traffic) == (workload.elements, round(bytes_an_element * workload.elements))
+    assert 2 * device_copy(traffic)().nbytes == moved(traffic)[1]
     assert contents() == before
 
 
 def test_the_bytes_only_kernel_keeps_every_load_and_store(target):
     """With a full mask, the very code that is timed shows all that it read and wrote."""
     grad, *written = (Buffer(name, torch.float32) for name in ("grad", "weight", "moment"))
-    kernel = moving_kernel(grad, tuple(written), read_first=True, backups=True)
-    tensors = [torch.rand(1000) for _ in range(5)]
+    tensors, total = [torch.rand(1000) for _ in range(5)], torch.zeros(1, dtype=torch.float64)
     g, w, m = (tensor.view(torch.int32).clone() for tensor in tensors[:3])
-    sums = run_once(bind(kernel, tensors), {"mask": 2**32 - 1})
-    for tensor, expected in zip(tensors, (g, g ^ m, g ^ w, w, m), strict=True):
+    launch([bind(reading_kernel((grad, *written)), [*tensors[:3], total])], Work.KERNELS)
+    assert total == (g ^ w ^ m).float().double().sum()
+
+    row = bind(moving_kernel(grad, tuple(written), read_first=True, backups=True), tensors)
+    row.scalars[0] = 2**32 - 1
+    launch([row], Work.KERNELS)
+    s = total.float().view(torch.int32)
+    for tensor, expected in zip(tensors, (g, g ^ m ^ s, g ^ w ^ s, w, m), strict=True):
         assert torch.equal(tensor.view(torch.int32), expected)
-    assert sums == [(g ^ w ^ m).float().double().sum().item()]
 
 
 @pytest.mark.parametrize("habits", [Habits(), Habits(half=True), Habits(sparse_rows=3)])
@@ -93,7 +145,7 @@ def test_the_bytes_only_loop_follows_the_gradients(habits):
     workload = Workload([(1000, 8)] * 4, torch.float32, habits)
     optimizer = our_optimizer("SGD", workload, momentum=0)
     optimizer.step()
-    loop = BytesOnly(optimizer, two_passes=False)
+    loop = BytesOnly(traffic := traffic_of(optimizer, "SGD"))
     workload.renew_gradients(draw=1)
     expected = []
     for param in workload.params:
@@ -102,11 +154,13 @@ def test_the_bytes_only_loop_follows_the_gradients(habits):
             grad = param.grad.mul_(3).to_dense()
             expected[-1] = torch.where(grad != 0, grad, param.detach())
     loop.prepare()
-    for passes in loop._active:
-        passes.rows[0].scalars[0] = 2**32 - 1  # A full mask turns the weight into the gradient.
+    for weight in loop.weights:
+        weight.rows[0].scalars[0] = 2**32 - 1  # A full mask turns the weight into the gradient.
     loop.step()
     assert all(map(torch.equal, workload.params, expected))
-    assert loop.bytes == 12 * (4 * 3 * 8 if habits.sparse_rows else 32000 // (1 + habits.half))
+    assert moved(traffic)[1] == 12 * (
+        4 * 3 * 8 if habits.sparse_rows else 32000 // (1 + habits.half)
+    )
 
 
 def assert_same_update(rival, rule, dtype=torch.float32, habits=PLAIN, **options):
@@ -150,11 +204,23 @@ def test_the_rules_for_torch_compile_are_ours(rule, monkeypatch):
         "rule-ema",
         "sparse-sgd",
         "sparse-adam",
+        "gpu-lion",
+        "lora-adafactor",
+        "rule-came",
+        "rule-schedule-free",
     ],
 )
-def test_torch_peers_do_our_job(name):
+def test_peers_do_our_job(name):
     case = CASES[name].shrunk(1024)
     assert_same_update(case.rivals[0], case.rule, case.dtype, case.habits, **case.options)
+
+
+def test_muon_and_adamw_do_the_same_together_and_apart():
+    case = CASES["muon-with-adamw"]
+    together, apart = (Workload(SHAPES * 2, torch.float32) for _ in range(2))
+    case.optimizer(together).step()
+    case.rivals[0].build(apart)()
+    assert all(map(torch.equal, together.params, apart.params))
 
 
 def test_the_textbook_rule_is_adamw():

@@ -1,6 +1,7 @@
 import json
 import re
 import runpy
+import shutil
 import sys
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import hoststep
 from hoststep._cli import main
 from hoststep._cli.bench import peers
 from hoststep._cli.bench.cases import Case
@@ -81,6 +83,26 @@ def test_peak_memory_is_that_of_the_buffers():
     output = python(SCRIPTS / "memory.py", *arguments)
     (measured,) = json.loads(output).values()
     assert measured == pytest.approx(2 + 2 + 2 + 2 + 8 / 128, abs=0.5)
+
+
+def test_another_version_runs_its_own_code(script, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    package = shutil.copytree(hoststep.__path__[0], tmp_path / "src" / "hoststep")
+    with (package / "__init__.py").open("a") as file:
+        file.write("Lion.step = lambda self: 1 / 0\n")
+    options = "--shrink 4096 --rounds 1 --json"
+    script("against.py", tmp_path, "flat-adamw", "flat-lion", *options.split())
+    adamw, lion = json.loads(capfd.readouterr().out)["cases"]
+    assert adamw["fastest_peer"] == f"hoststep {tmp_path}"
+    assert "ZeroDivisionError" in lion["absent"][f"hoststep {tmp_path}"]
+
+
+@linux_only
+@pytest.mark.exhaustive
+def test_adafactor_needs_no_temporary_of_a_weights_size():
+    arguments = "--beyond-state", "--shrink", "4", "--only", "Adafactor", "--json"
+    mebibytes = json.loads(python(SCRIPTS / "memory.py", *arguments))
+    assert mebibytes["Adafactor"] < 16 < mebibytes["torch's Adafactor"]
 
 
 def test_the_quick_sweep_keeps_to_adamw_and_sizes(

@@ -15,6 +15,8 @@ from hoststep._cli import main
         (["bench", "nonsense"], "flat-adamw"),
         (["bench", "--rounds", "0"], "positive"),
         (["bench", "--shrink", "1.5"], "positive"),
+        (["bench", "--device", "gpu"], "no device"),
+        (["bench", "--device", "cuda:99"], "finds no cuda:99"),
         (["demo", "--steps", "-3"], "positive"),
     ],
 )

@@ -10,6 +10,11 @@ import torch
 from hoststep._backends.cpu.targets import target_name
 from hoststep._backends.cpu.threads import choose_threads, usable_cores
 
+_PEERS = (
+    *("deepspeed", "torchao", "bitsandbytes", "flashoptim"),
+    *("prodigyopt", "schedulefree", "came-pytorch"),
+)
+
 
 def cpu_name() -> str:
     info = Path("/proc/cpuinfo")
@@ -41,7 +46,7 @@ def summary() -> dict[str, Any]:
         "cores": usable_cores(),
         "target": target,
         "threads": threads,
-        "versions": versions("deepspeed", "torchao", "bitsandbytes"),
+        "versions": versions(*_PEERS),
     }
 
 

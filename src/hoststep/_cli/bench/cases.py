@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import hoststep
 from hoststep._cli.bench import compiled, peers
 from hoststep._cli.bench.textbook import TextbookAdamW
 from hoststep._cli.bench.workload import (
+    CPU,
     HYPERPARAMETERS,
+    LORA_SHAPES,
     MAX_GRAD_NORM,
     Contender,
     Habits,
     Shape,
+    Step,
     Workload,
     gpt2_shapes,
+    training,
 )
 
 _ELEMENT_WISE = (
@@ -27,8 +33,11 @@ _EMA_DECAY = 0.999
 
 
 def our_optimizer(rule: str, workload: Workload, **options: Any) -> torch.optim.Optimizer:
-    optimizer: type[torch.optim.Optimizer] = getattr(hoststep, rule)
-    return optimizer(workload.groups(), **HYPERPARAMETERS.get(rule, {}) | options)
+    options = HYPERPARAMETERS.get(rule, {}) | options
+    optimizer: torch.optim.Optimizer = training(
+        getattr(hoststep, rule)(workload.groups(), **options)
+    )
+    return optimizer
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,11 @@ class Case:
     habits: Habits = field(default_factory=Habits)
     ours: Callable[[Workload], torch.optim.Optimizer] | None = None
     """Stands in for the built-in optimizer."""
+    device: torch.device = CPU
+    memory_bound: bool = True
+    """If not, as with Muon's products or a transfer to the host, moving its bytes is no limit."""
+    shares_weights: bool = True
+    """An offloaded optimizer would fetch again the weights that a rival has changed."""
 
     @property
     def warm_up_steps(self) -> int:
@@ -64,7 +78,7 @@ class Case:
     def with_compiled_peer(self) -> "Case":
         """Only a plain fp32 case gains one."""
         plain = self.dtype is torch.float32 and not (self.options or self.ours or any(self.habits))
-        if not plain or self.rule not in compiled.RULES:
+        if not plain or self.device != CPU or self.rule not in compiled.RULES:
             return self
         return replace(self, rivals=[*self.rivals, compiled.compiled(self.rule)])
 
@@ -109,7 +123,7 @@ def _small_cases() -> list[Case]:
     def case(name: str, detail: str, shapes: Sequence[Shape], **more: Any) -> Case:
         return Case(name, f"AdamW, {detail}", "AdamW", shapes, peers.plain("AdamW"), **more)
 
-    lora = [(8, 768)] * 448
+    lora = LORA_SHAPES
     actor_and_critic = [(64, 8), (64,), (64, 64), (64,), (4, 64), (4,)] * 2
     installed = Case(
         "lora-installed",
@@ -125,9 +139,28 @@ def _small_cases() -> list[Case]:
         case("lora-half", "LoRA, a random half with gradients", lora, habits=Habits(half=True)),
         case("lora-groups", "LoRA, a group and an lr each", lora, habits=Habits(own_groups=True)),
         installed,
+        *(
+            Case(
+                f"lora-{rule.lower()}",
+                f"{rule}, LoRA",
+                rule,
+                lora,
+                rivals,
+                by_default=False,
+                memory_bound=rule != "Muon",
+            )
+            for rule, rivals in (
+                ("Adafactor", peers.torch_paths("Adafactor")),
+                ("Muon", [peers.torch_default("Muon")]),
+            )
+        ),
         case("small-policy", "a policy network's 12 tensors of 4 to 4,096", actor_and_critic),
         case("small-one", "one tensor of 4,096", [(4096,)]),
     ]
+
+
+def _textbook(workload: Workload) -> torch.optim.Optimizer:
+    return TextbookAdamW(workload.groups(), **HYPERPARAMETERS["AdamW"])
 
 
 def _rule_cases() -> list[Case]:
@@ -135,17 +168,116 @@ def _rule_cases() -> list[Case]:
         name, title = f"rule-{name.lower()}", f"{title}, GPT-2, fp32"
         return Case(name, title, rule, gpt2_shapes(), rivals, by_default=False, **more)
 
-    def textbook(workload: Workload) -> torch.optim.Optimizer:
-        return TextbookAdamW(workload.groups(), **HYPERPARAMETERS["AdamW"])
-
     built_in = [_our_adamw("built-in AdamW")._replace(role="peer")]
     averaging, ema = [peers.fused_then_average(_EMA_DECAY)], {"ema_decay": _EMA_DECAY}
+    free = "AdamWScheduleFree"
+    schedule_free = [
+        peers.packaged(f"schedulefree.{free}", free, detail=f", {foreach=}", foreach=foreach)
+        for foreach in (True, False)
+    ]
     return [
         *(case(rule, rule, rule, peers.torch_paths(rule)) for rule in _ELEMENT_WISE),
         case("Lion", "Lion", "Lion", peers.plain("Lion")),
         case("Adafactor", "Adafactor", "Adafactor", peers.torch_paths("Adafactor")),
-        case("user", "AdamW as a user's rule", "AdamW", built_in, ours=textbook),
+        case("Prodigy", "Prodigy", "Prodigy", [peers.packaged("prodigyopt.Prodigy", "Prodigy")]),
+        case("schedule-free", free, free, schedule_free),
+        case("CAME", "CAME", "CAME", [peers.packaged("came_pytorch.CAME", "CAME")]),
+        case("user", "AdamW as a user's rule", "AdamW", built_in, ours=_textbook),
         case("ema", "AdamW with ema_decay", "AdamW", averaging, options=ema),
+    ]
+
+
+def _muon_and_adamw_groups(workload: Workload) -> tuple[list[Tensor], list[Tensor]]:
+    """GPT-2's first two tensors are embeddings."""
+    embeddings, layers = workload.params[:2], workload.params[2:]
+    return [p for p in layers if p.ndim == 2], embeddings + [p for p in layers if p.ndim != 2]
+
+
+def _muon_cases() -> list[Case]:
+    def together(workload: Workload) -> torch.optim.Optimizer:
+        matrices, rest = _muon_and_adamw_groups(workload)
+        groups = [{"params": matrices, "rule": hoststep.Muon}, {"params": rest}]
+        return hoststep.AdamW(groups, **HYPERPARAMETERS["AdamW"])
+
+    def apart(workload: Workload) -> Step:
+        (matrices, rest), options = _muon_and_adamw_groups(workload), HYPERPARAMETERS["AdamW"]
+        muon = hoststep.Muon(matrices, lr=options["lr"], weight_decay=options["weight_decay"])
+        adamw = hoststep.AdamW(rest, **options)
+        return lambda: (muon.step(), adamw.step())
+
+    case = partial(Case, rule="Muon", by_default=False, memory_bound=False)
+    matrices = [shape for shape in gpt2_shapes()[2:] if len(shape) == 2]
+    return [
+        case(
+            "muon-gpt2",
+            "Muon, GPT-2's 48 hidden matrices",
+            shapes=matrices,
+            rivals=[peers.torch_default("Muon")],
+        ),
+        case(
+            "muon-with-adamw",
+            "Muon and AdamW in one optimizer, GPT-2",
+            shapes=gpt2_shapes(),
+            rivals=[Contender("hoststep's two, apart", apart)],
+            ours=together,
+        ),
+    ]
+
+
+def _half_offloaded(workload: Workload) -> torch.optim.Optimizer:
+    """Two fp32 moments take 8 bytes a weight."""
+    return our_optimizer("AdamW", workload, offload=True, device_budget=4 * workload.elements)
+
+
+def _gpu_cases() -> list[Case]:
+    def case(name: str, title: str, rule: str, rivals: Sequence[Contender], **more: Any) -> Case:
+        more = {"shapes": gpt2_shapes(), "device": torch.device("cuda")} | more
+        return Case(f"gpu-{name}", f"{title}, on a GPU", rule, rivals=rivals, **more)
+
+    clip, (*unfused, fused) = {"max_grad_norm": MAX_GRAD_NORM}, peers.torch_paths("AdamW")
+    flash = peers.packaged("flashoptim.FlashAdamW", "AdamW", clip=True)
+    lions = [
+        peers.foreach_lion(),
+        peers.packaged("bitsandbytes.optim.Lion32bit", "Lion").as_reference(),
+    ]
+    offloaded = _our_adamw("hoststep, all offloaded", offload=True)._replace(role="peer")
+    return [
+        case("adamw", "AdamW, GPT-2, fp32", "AdamW", [fused]),
+        case(
+            "clip",
+            "AdamW, GPT-2, clipping",
+            "AdamW",
+            peers.plain("AdamW", clip=True)[:1],
+            options=clip,
+        ),
+        case(
+            "int8",
+            "AdamW, GPT-2, bf16, int8 state, clipping",
+            "AdamW",
+            [*peers.eight_bit(clip=True), flash],
+            dtype=torch.bfloat16,
+            options={**clip, "state_dtype": torch.int8},
+        ),
+        case("lion", "Lion, GPT-2", "Lion", lions),
+        case("adafactor", "Adafactor, GPT-2", "Adafactor", peers.torch_paths("Adafactor")),
+        # torch has no fused kernel for a user's own rule.
+        case(
+            "user",
+            "AdamW as a user's rule",
+            "AdamW",
+            [*unfused, fused.as_reference()],
+            ours=_textbook,
+        ),
+        case("lora", "AdamW, LoRA", "AdamW", [fused], shapes=LORA_SHAPES),
+        case(
+            "budget",
+            "AdamW, GPT-2, half of the state offloaded",
+            "AdamW",
+            [offloaded],
+            ours=_half_offloaded,
+            memory_bound=False,
+            shares_weights=False,
+        ),
     ]
 
 
@@ -201,7 +333,9 @@ def _all_cases() -> list[Case]:
         _gpt2("reflow", "bf16", peers.reflow(), bf16, by_default=False),
         _gpt2("8bit", "bf16, int8 state", peers.eight_bit(), bf16, int8, by_default=False),
         *_rule_cases(),
+        *_muon_cases(),
         *_sparse_cases(),
+        *_gpu_cases(),
     ]
 
 

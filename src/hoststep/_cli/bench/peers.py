@@ -18,6 +18,7 @@ from hoststep._cli.bench.workload import (
     Step,
     Workload,
     gradients,
+    training,
 )
 from hoststep.deepspeed import cpu_adam
 
@@ -129,17 +130,45 @@ def with_masters(rule: str, *, clip: bool = False) -> list[Contender]:
     return [_around_masters(name, create, clip) for name, create in _factories(rule).items()]
 
 
-def eight_bit() -> list[Contender]:
-    def contender(package: str) -> Contender:
-        def create(params: list[Any]) -> Any:
-            # On import, bitsandbytes looks online for inference kernels.
-            with patch.dict(os.environ, HF_HUB_OFFLINE="1"):
-                optim = import_module(f"{package}.optim")
-            return optim.AdamW8bit(params, **HYPERPARAMETERS["AdamW"])
+def packaged(
+    path: str, rule: str, *, clip: bool = False, detail: str = "", **options: Any
+) -> Contender:
+    """The class at `path`, such as "prodigyopt.Prodigy", with the hyperparameters of `rule`."""
+    module, _, name = path.rpartition(".")
 
-        return _direct(f"{package} AdamW8bit", create)
+    def create(params: list[Any]) -> Any:
+        # On import, bitsandbytes looks online for inference kernels.
+        with patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+            optimizer_class = getattr(import_module(module), name)
+        return training(optimizer_class(params, **HYPERPARAMETERS.get(rule, {}) | options))
 
-    return [contender("torchao"), contender("bitsandbytes")]
+    label = f"{module.partition('.')[0]} {name}{detail}"
+    return _direct(f"clip_grad_norm_ + {label}" if clip else label, create, clip)
+
+
+def eight_bit(*, clip: bool = False) -> list[Contender]:
+    packages = "torchao", "bitsandbytes"
+    return [packaged(f"{package}.optim.AdamW8bit", "AdamW", clip=clip) for package in packages]
+
+
+def foreach_lion() -> Contender:
+    """torch has no Lion. This is the fastest that its operations can write one."""
+
+    def build(workload: Workload) -> Step:
+        options, weights = HYPERPARAMETERS["Lion"], [param.detach() for param in workload.params]
+        (beta1, beta2), means = options["betas"], [torch.zeros_like(weight) for weight in weights]
+
+        def step() -> None:
+            grads = gradients(workload.params)
+            directions = torch._foreach_lerp(means, grads, 1 - beta1)
+            torch._foreach_sign_(directions)
+            torch._foreach_mul_(weights, 1 - options["lr"] * options["weight_decay"])
+            torch._foreach_add_(weights, directions, alpha=-options["lr"])
+            torch._foreach_lerp_(means, grads, 1 - beta2)
+
+        return step
+
+    return Contender("Lion in torch's foreach operations", build)
 
 
 def _reflow(name: str, *, weights: bool, state: bool) -> Contender:

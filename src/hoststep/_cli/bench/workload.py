@@ -18,12 +18,16 @@ HYPERPARAMETERS: dict[str, dict[str, Any]] = {
     "Adagrad": {"lr": 1e-4, "eps": 1e-10, "weight_decay": 0.0},
     "Lion": {"lr": 1e-5, "betas": (0.9, 0.99), "weight_decay": 0.01},
     "Lamb": {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.01},
+    "CAME": {"lr": 1e-5},
+    "Prodigy": {"growth_rate": 1.0},  # Or the same gradient at every step would blow `d` up.
     "SGD": {"lr": 1e-4, "momentum": 0.9},
 }
-"""Any other rule runs with its defaults, which are torch's."""
+"""Any other rule runs with its defaults, which are its peers'."""
 MAX_GRAD_NORM = 1.0
 _RANDOM_BLOCK = 1 << 16
 _WEIGHT_SEED, _GRAD_SEED = 0, 1
+CPU = torch.device("cpu")
+LORA_SHAPES: list[Shape] = [(8, 768)] * 448
 
 
 def gpt2_shapes() -> list[Shape]:
@@ -36,21 +40,22 @@ def gpt2_shapes() -> list[Shape]:
 
 
 @cache
-def _random_block(dtype: torch.dtype, seed: int) -> Tensor:
+def _random_block(dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
-    return (0.02 * torch.randn(_RANDOM_BLOCK, generator=generator)).to(dtype)
+    return (0.02 * torch.randn(_RANDOM_BLOCK, generator=generator)).to(device, dtype)
 
 
 @cache
-def _start_of_block(shape: Shape, dtype: torch.dtype, seed: int) -> Tensor:
-    return _random_block(dtype, seed)[: math.prod(shape)].view(shape)
+def _start_of_block(shape: Shape, dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
+    return _random_block(dtype, device, seed)[: math.prod(shape)].view(shape)
 
 
-def _random(shape: Shape, dtype: torch.dtype, seed: int) -> Tensor:
+def _random(shape: Shape, dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
     """A new tensor. Drawing every element would take longer than the race."""
     if math.prod(shape) <= _RANDOM_BLOCK:
-        return _start_of_block(shape, dtype, seed).clone()
-    tensor, block = torch.empty(shape, dtype=dtype), _random_block(dtype, seed)
+        return _start_of_block(shape, dtype, device, seed).clone()
+    block = _random_block(dtype, device, seed)
+    tensor = block.new_empty(shape)
     flat = tensor.view(-1)
     whole = len(flat) - len(flat) % len(block)
     flat[:whole].view(-1, len(block)).copy_(block)
@@ -58,15 +63,15 @@ def _random(shape: Shape, dtype: torch.dtype, seed: int) -> Tensor:
     return tensor
 
 
-def random_parameters(shapes: Sequence[Shape], dtype: torch.dtype) -> list[Tensor]:
-    params = [_random(shape, dtype, _WEIGHT_SEED).requires_grad_() for shape in shapes]
-    for param, shape in zip(params, shapes, strict=True):
-        param.grad = _random(shape, dtype, _GRAD_SEED)
-    return params
-
-
 def gradients(params: Sequence[Tensor]) -> list[Tensor]:
     return [param.grad for param in params if param.grad is not None]
+
+
+def training(optimizer: Any) -> Any:
+    """A schedule-free optimizer steps only after `train()`."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
 
 
 class Habits(NamedTuple):
@@ -85,6 +90,7 @@ class Workload:
     shapes: Sequence[Shape]
     dtype: torch.dtype
     habits: Habits = field(default_factory=Habits)
+    device: torch.device = CPU
     _rows: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     @property
@@ -93,7 +99,7 @@ class Workload:
 
     @cached_property
     def params(self) -> list[Tensor]:
-        params = [_random(shape, self.dtype, _WEIGHT_SEED) for shape in self.shapes]
+        params = [_random(shape, self.dtype, self.device, _WEIGHT_SEED) for shape in self.shapes]
         for param, shape in zip(params, self.shapes, strict=True):
             param.requires_grad_().grad = self._gradient(shape)
         return params
@@ -106,10 +112,10 @@ class Workload:
 
     def _gradient(self, shape: Shape) -> Tensor:
         if not (count := self.habits.sparse_rows):
-            return _random(shape, self.dtype, _GRAD_SEED)
+            return _random(shape, self.dtype, self.device, _GRAD_SEED)
         # No two steps name the same rows, or a rival would have brought them into the cache.
-        rows = torch.randint(shape[0], (1, count), generator=self._rows)
-        values = _random((count, *shape[1:]), self.dtype, _GRAD_SEED)
+        rows = torch.randint(shape[0], (1, count), generator=self._rows).to(self.device)
+        values = _random((count, *shape[1:]), self.dtype, self.device, _GRAD_SEED)
         return torch.sparse_coo_tensor(rows, values, shape, check_invariants=False)
 
     def renew_gradients(self, draw: int | None = None) -> None:
@@ -126,7 +132,11 @@ class Workload:
     @cached_property
     def masters(self) -> list[Tensor]:
         """The fp32 weights and gradients that peers keep beside 16-bit ones."""
-        return random_parameters(self.shapes, torch.float32)
+        return Workload(self.shapes, torch.float32, device=self.device).params
+
+    def synchronize(self) -> None:
+        if self.device != CPU:
+            torch.get_device_module(self.device).synchronize(self.device)
 
 
 @dataclass(frozen=True)
