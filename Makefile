@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements/pins.txt
 export PATH := $(BIN):$(PATH)
+# Or each of the tests' many processes would compile hoststep and the tests again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test gpu lint platforms dev
 

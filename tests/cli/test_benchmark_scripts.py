@@ -27,6 +27,7 @@ def script(monkeypatch):
     return run
 
 
+@pytest.mark.exhaustive
 def test_parts_of_a_sweep_add_up(script, without_peer_packages, tmp_path, monkeypatch, capfd):
     pytest.importorskip("matplotlib")
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "1")  # Undoes the script's own setting afterwards.
@@ -65,6 +66,7 @@ def test_peers_raced_one_at_a_time_are_all_listed(without_peer_packages):
     assert result["speed_up"] == min(ratios.values())
 
 
+@pytest.mark.exhaustive
 def test_the_headline_plot_shows_the_speed_up(script, without_peer_packages, tmp_path, capfd):
     pytest.importorskip("matplotlib")
     main(["bench", "flat-adamw", "--shrink", "65536", "--rounds", "1", "--json"])
@@ -78,6 +80,7 @@ def test_the_headline_plot_shows_the_speed_up(script, without_peer_packages, tmp
 
 
 @linux_only
+@pytest.mark.exhaustive
 def test_peak_memory_is_that_of_the_buffers():
     arguments = "--shrink", "8", "--only", "compensated weights, int8", "--json"
     output = python(SCRIPTS / "memory.py", *arguments)
@@ -139,6 +142,7 @@ def test_the_scaling_table_sees_memory_that_a_step_frees_again():
         )
 
 
+@pytest.mark.exhaustive
 def test_the_trainer_benchmark_times_all_three(script, capsys):
     pytest.importorskip("transformers")
     tiny = "--layers 1 --width 64 --vocabulary 64 --rounds 1 --steps 2"
