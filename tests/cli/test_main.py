@@ -34,11 +34,6 @@ def test_a_bad_environment_ends_the_command_with_advice(command, variable, monke
         main([command])
 
 
-def test_the_demo_runs(capsys):
-    assert main(["demo", "--steps", "2"]) == 0
-    assert "hoststep, bf16, int8 state" in capsys.readouterr().out
-
-
 @pytest.mark.exhaustive
 def test_the_demo_trains_without_numpy_or_a_compiler(tmp_path):
     (tmp_path / "numpy.py").write_text("raise ModuleNotFoundError('No module named numpy')")

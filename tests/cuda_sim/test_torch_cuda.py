@@ -34,6 +34,14 @@ def test_torchs_optimizer_steps_and_resumes_as_on_the_cpu(driver):
     assert trained("cuda:1") == trained("cpu")
 
 
+def test_a_copy_that_does_not_block_arrives_late(driver):
+    copy = (torch.tensor([33, 66], device="cuda") % 32).to("cpu", non_blocking=True)
+    copy.zero_()
+    assert (copy.is_pinned(), copy.tolist(), driver.counts.bytes_to_host) == (True, [0, 0], 16)
+    torch.cuda.synchronize()
+    assert copy.tolist() == [1, 2]
+
+
 def test_sparse_tensors_move_and_coalesce(driver):
     sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,), check_invariants=True).cuda()
     assert (sparse.coalesce().values().is_cuda, sparse.to_dense().tolist()) == (True, [0, 5, 0])

@@ -58,6 +58,14 @@ def _device_guard():
         guards[_CUDA_IN_TORCH] = before
 
 
+def _as_declared(op, value, argument):
+    """torch unwraps the tensor that it made of a Python number, and few operations take that."""
+    is_unwrapped = isinstance(value, int | float) and isinstance(argument.type, torch.TensorType)
+    if is_unwrapped and not torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+    return value
+
+
 class _Kernels:
     def __init__(self, driver):
         self._driver, self._tensors = driver, driver.tensors
@@ -123,9 +131,19 @@ class _Kernels:
             self._tensors.copy_across(places, *aliases, non_blocking)
         return target
 
+    def converted(self, tensor, *, non_blocking=False, **options):
+        """As on CUDA, a copy to the host that does not block goes to pinned memory."""
+        if non_blocking and options.get("device") == torch.device("cpu"):
+            target = torch.empty_like(tensor, **options | {"pin_memory": False})
+            return self.copy(self._driver.place(target, PINNED), tensor, non_blocking)
+        return aten._to_copy.default._op_dk(
+            Key.CompositeExplicitAutograd, tensor, non_blocking=non_blocking, **options
+        )
+
     def any_other(self, metadata_key, op, *args, **kwargs):
         if op.is_view or op.overloadpacket in _OF_METADATA:
             return op._op_dk(metadata_key, *args, **kwargs)
+        args = [_as_declared(op, *pair) for pair in zip(args, op._schema.arguments, strict=False)]
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         devices = {tensor.device for tensor in tensors if tensor.is_cuda or tensor.dim()}
         if "index" in op.name():  # Indices may be on the host.
@@ -169,7 +187,7 @@ def _registered(kernels):
         torch.library._scoped_library("aten", "IMPL") as named,
         torch.library._scoped_library("_", "IMPL") as rest,
     ):
-        own = {"copy_": kernels.copy, "resize_": kernels.resize}
+        own = {"copy_": kernels.copy, "resize_": kernels.resize, "_to_copy": kernels.converted}
         own["empty.memory_format"] = partial(kernels.empty, aten.empty.memory_format)
         own["empty_strided"] = partial(kernels.empty, aten.empty_strided.default)
         with warnings.catch_warnings():
