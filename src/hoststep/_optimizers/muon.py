@@ -1,5 +1,6 @@
 """Muon."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,12 +8,8 @@ from torch import Tensor
 
 from hoststep._kernels import State, torch_call
 from hoststep._optimizers.builtin import builtin
-from hoststep._options import (
-    FINITE,
-    number,
-    one_of,
-    several,
-)
+from hoststep._optimizers.newton_schulz import orthogonalised
+from hoststep._options import FINITE, FLAG, HeldIfUsed, Reader, number, one_of, several
 
 
 def _iterations(value: Any) -> float:
@@ -21,25 +18,34 @@ def _iterations(value: Any) -> float:
     return number(value)
 
 
-_LIMITS = {
+_LIMITS: dict[str, Reader] = {
     "ns_coefficients": several(FINITE, FINITE, FINITE),
     "ns_steps": _iterations,
-    "adjust_lr_fn": one_of(None, "original", "match_rms_adamw"),
+    "adjust_lr_fn": one_of(None, "original", "match_rms_adamw", "spectral_unclamped"),
+    "as_matrix": HeldIfUsed(one_of(None, "flatten", "batch")),
+    "transposed": HeldIfUsed(FLAG),
 }
 
 
-@torch_call
-def _orthogonalise(
-    matrix: Tensor, a: float, b: float, c: float, steps: float, eps: float
-) -> Tensor:
-    """Newton-Schulz, in bf16: each turn maps a singular value s to a s + b s^3 + c s^5."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix).bfloat16()  # Wide, so that x x^T is the smaller product.
-    x = x / x.norm().clamp(min=eps)
-    for _ in range(int(steps)):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if tall else x
+@torch_call(batched=True)
+def _orthogonalise(updates: Tensor, flatten: bool, *settings: Any) -> Tensor:
+    matrices = updates.flatten(2) if flatten else updates.flatten(0, -3)
+    return orthogonalised(matrices, *settings).reshape(updates.shape)
+
+
+def _sides(shape: Any, as_matrix: str | None) -> tuple[Any, Any]:
+    """The rows and the columns of each of a weight's matrices."""
+    if len(shape) < 2:
+        raise ValueError(
+            f"Muon takes only 2D weights, and this is {len(shape)}D; give it to AdamW, "
+            "as hoststep.muon_groups(model) does"
+        )
+    if len(shape) > 2 and as_matrix is None:
+        raise ValueError(
+            f"Muon takes only 2D weights, and this is {len(shape)}D; give it to AdamW, or pass "
+            'as_matrix="flatten" for a convolution and "batch" for stacked experts'
+        )
+    return (shape[0], math.prod(shape[1:])) if as_matrix == "flatten" else (shape[-2], shape[-1])
 
 
 @builtin({"momentum_buffer": State()}, _LIMITS)
@@ -55,6 +61,9 @@ def Muon(
     eps: float = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
+    *,
+    as_matrix: str | None = None,
+    transposed: bool = False,
 ) -> Tensor:
     """Muon (Jordan et al., 2024), for matrices, with the arguments and state of `torch.optim.Muon`.
 
@@ -64,8 +73,14 @@ def Muon(
         u = momentum b + (1 - momentum) g      # or, without nesterov: b
         w = w (1 - lr weight_decay) - lr scale orthogonalise(u)
 
-    For R rows and C columns, scale is sqrt(max(1, R / C)), or with "match_rms_adamw"
-    0.2 sqrt(max(R, C)). Give embeddings, the output layer, biases and norms to `AdamW`.
+    Give embeddings, the output layer, biases and norms to `AdamW`, as `muon_groups` does.
+
+    Args:
+        adjust_lr_fn: for R outputs and C inputs, scale is sqrt(max(1, R / C)) by default,
+            0.2 sqrt(max(R, C)) with "match_rms_adamw", and sqrt(R / C) with "spectral_unclamped".
+        as_matrix: how to read a weight of more dimensions. "flatten" joins all but the first, as
+            for a convolution. "batch" takes the last two as each matrix, as for stacked experts.
+        transposed: the rows are the inputs, as in transformers' Conv1D. It swaps R and C.
 
     Example:
         >>> import torch, hoststep
@@ -75,17 +90,16 @@ def Muon(
         >>> weight.detach().round(decimals=2)
         tensor([[0.9200]])
     """
-    if weight.dim() != 2:
-        raise ValueError(
-            f"Muon takes only 2D weights, and this is {weight.dim()}D; give it to AdamW"
-        )
+    rows, columns = _sides(weight.shape, as_matrix)
+    outputs, inputs = (columns, rows) if transposed else (rows, columns)
     mean = state.momentum_buffer = torch.lerp(state.momentum_buffer, grad, 1 - momentum)
     update = torch.lerp(grad, mean, momentum) if nesterov else mean
-    rows, columns = weight.shape
     if adjust_lr_fn == "match_rms_adamw":
-        scale = 0.2 * max(rows, columns) ** 0.5
+        scale = 0.2 * max(outputs, inputs) ** 0.5
+    elif adjust_lr_fn == "spectral_unclamped":
+        scale = (outputs / inputs) ** 0.5
     else:
-        scale = max(1, rows / columns) ** 0.5
-    direction = _orthogonalise(update, *ns_coefficients, ns_steps, eps)
+        scale = max(1, outputs / inputs) ** 0.5
+    direction = _orthogonalise(update, as_matrix == "flatten", *ns_coefficients, ns_steps, eps)
     rate: float = lr * scale
     return weight * (1 - lr * weight_decay) - rate * direction
