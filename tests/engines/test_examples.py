@@ -40,7 +40,7 @@ def test_zero_offload_learns():
     assert last < 0.2 * first
 
 
-@pytest.mark.parametrize("name", ["cautious_adamw", "ademamix", "recommender"])
+@pytest.mark.parametrize("name", ["cautious_adamw", "ademamix", "soap", "recommender"])
 def test_a_small_example_learns(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     output = capsys.readouterr().out
