@@ -39,6 +39,7 @@ from tests.optim.catalogue import (
     through_a_file,
     weight,
 )
+from tests.rules.catalogue import ready
 
 pytestmark = pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with dupl")
 
@@ -53,6 +54,7 @@ def UsersRule(weight, grad, state, *, lr=1e-3, beta=0.9):
 OURS = PUBLIC | {"UsersRule": UsersRule}
 IN_TORCH = [name for name in OURS if hasattr(torch.optim, name)]
 EXTRA = {"SGD": {"momentum": 0.9}, "RMSprop": {"momentum": 0.5}, "Adagrad": {"lr_decay": 0.5}}
+EXTRA |= {"Prodigy": {"d0": 0.3}}
 SHAPES = [(5, 30), (3, 2)]
 EVERYTHING = {"state_dtype": INT8, "ema_decay": 0.5}
 every_optimizer = over("name", *OURS)
@@ -62,7 +64,7 @@ every_placement = over("offload", False, True)
 def build(name, params=None, dtype=F32, library=None, **options):
     kind = getattr(library, name) if library else OURS[name]
     params = random_weights(dtype, SHAPES) if params is None else params
-    return kind(params, **{"lr": 0.05} | EXTRA.get(name, {}) | options)
+    return ready(kind(params, **{"lr": 0.05} | EXTRA.get(name, {}) | options))
 
 
 def train(optimizer, *seeds):
@@ -235,8 +237,8 @@ class TestCases:
 def overshoot(optimizer):
     group = optimizer.param_groups[0]
     group |= dict.fromkeys({"lr", "weight_decay", "momentum", "dampening"} & group.keys(), -0.01)
-    if "betas" in group:
-        group["betas"] = -0.01, group["betas"][1]
+    if "betas" in group and "train_mode" not in group:  # Schedule-free's beta1 is no momentum.
+        group["betas"] = -0.01, *group["betas"][1:]
 
 
 def cast_state(optimizer):

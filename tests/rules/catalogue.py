@@ -31,6 +31,13 @@ def Staged(weight, grad, state, *, lr=1e-3, beta=0.9):
     return weight - lr * state.velocity / (state.peaks + 1)
 
 
+def ready(optimizer):
+    """A schedule-free one steps only in train mode."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
 @dataclass(frozen=True, repr=False)
 class Entry:
     kind: type
@@ -41,7 +48,7 @@ class Entry:
         return self.kind.__name__
 
     def __call__(self, params, **options):
-        return self.kind(params, **{"lr": 0.02} | self.options | options)
+        return ready(self.kind(params, **{"lr": 0.02} | self.options | options))
 
 
 _OPTIONS = {
@@ -50,9 +57,10 @@ _OPTIONS = {
     "RMSprop": {"momentum": 0.5, "alpha": 0.9},
     "RAdam": {"betas": (0.9, 0.95)},
     "ASGD": {"t0": 1},
+    "Prodigy": {"d0": 0.3},
 }
 BUILT_IN = """Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD Lamb Lion Muon NAdam RAdam RMSprop
-RowwiseAdagrad Rprop SGD SparseAdam"""
+RowwiseAdagrad Rprop SGD SparseAdam AdamWScheduleFree CAME Prodigy"""
 TABLE = [Entry(getattr(hoststep, name), _OPTIONS.get(name, {})) for name in BUILT_IN.split()]
 TABLE += [Entry(Tiger), Entry(Staged)]
 BY_NAME = {repr(entry): entry for entry in TABLE}
