@@ -301,9 +301,6 @@ def test_rollback(ranks, name, dtype, state_dtype):
 
 def _refusals():
     param = _parameter([1.0, 1.0], [1.0, 1.0])
-    with pytest.raises(ValueError, match="CPUOffloadPolicy"):
-        hoststep.AdamW([param], offload=True).step()
-
     optimizer = hoststep.AdamW([param], lr=0.0)
     optimizer.step()
     optimizer.param_groups[0]["lr"] = 0.1
@@ -329,8 +326,7 @@ def Normalised(weight, grad, state, *, lr=0.02):
     return weight - lr * state.mean * (agreeing + weight.norm() / weight.shape[0])
 
 
-WHOLE_ONLY = ["Adafactor", "Muon", "RowwiseAdagrad", "Staged"]
-RULES = {name: entry for name, entry in BY_NAME.items() if name not in OPTIMIZERS + WHOLE_ONLY}
+RULES = {name: entry for name, entry in BY_NAME.items() if name not in [*OPTIMIZERS, "Muon"]}
 RULES["Normalised"] = Normalised
 
 
@@ -355,18 +351,6 @@ def _rule_as_in_one_process(name):
 @pytest.mark.parametrize("name", RULES)
 def test_other_rules_and_their_averages_match_one_process(ranks, name):
     ranks.run(2, _rule_as_in_one_process, name)
-
-
-def _needs_whole_tensors(name):
-    param = _parameter([[1.0, 1.0]] * 2, [[1.0, 2.0]] * 2)
-    with pytest.raises(ValueError, match=f"{name} needs a whole tensor"):
-        BY_NAME[name]([param]).step()
-    assert_equal(whole(param), torch.ones(2, 2))
-
-
-@pytest.mark.parametrize("name", WHOLE_ONLY)
-def test_a_rule_that_needs_whole_tensors_is_refused_by_name(ranks, name):
-    ranks.run(2, _needs_whole_tensors, name)
 
 
 def _fsdp1_refuses(name, options, use_orig_params):

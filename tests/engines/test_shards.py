@@ -104,7 +104,10 @@ def _ranks_for(division):
     "division",
     [
         *("rows", "columns", "both"),
-        *(pytest.param(d, marks=pytest.mark.exhaustive) for d in ("strided", "rows twice", "hybrid")),
+        *(
+            pytest.param(d, marks=pytest.mark.exhaustive)
+            for d in ("strided", "rows twice", "hybrid")
+        ),
     ],
 )
 @pytest.mark.parametrize("name", RULES)
@@ -170,7 +173,7 @@ def _count_collectives(name, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("RowwiseAdagrad", 0), ("Adafactor", 3), ("Muon", 4)]
+    ("name", "expected"), [("RowwiseAdagrad", 0), ("Adafactor", 2), ("Muon", 4)]
 )
 def test_collectives_do_not_grow_with_the_model(ranks, name, expected):
     ranks.run(2, _count_collectives, name, expected)

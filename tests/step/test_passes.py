@@ -154,7 +154,9 @@ def test_weights_that_disagree_on_a_shared_number_hold_back_every_group():
         optimizer.step()
     groups[2]["count"] = 1.0
     optimizer.step()
-    assert_near(torch.cat([group["params"][0] for group in groups]), torch.tensor([0.9, 0.94, 0.92]))
+    assert_near(
+        torch.cat([group["params"][0] for group in groups]), torch.tensor([0.9, 0.94, 0.92])
+    )
     assert [group.get("calls") for group in groups] == [None, 1.0, 1.0]
 
 

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 from torch import Tensor
 
-from hoststep._probe import native, plain
+from hoststep._probe import native
 from hoststep._probe.records import Role, Verdict
 from hoststep._probe.slot import Slot
 from hoststep._probe.table import Table
@@ -143,7 +143,9 @@ class Model:
     def probe(self, states, given=None, only_keys_tell=False):
         """What every probe finds. Without the native one, dispatch keys are not looked at."""
         found = self.probe_natively(states, given)
-        assert self._probe(self._table, partial(plain.probe, self._table), states, given) == found
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self._table, "_native", None)
+            assert self._probe(self._table, self._table.probe, states, given) == found
         if not only_keys_tell:
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(native, "find", lambda: "none")

@@ -276,8 +276,10 @@ class _Scheduler:
         per = {name: self.declared[name].per for name in new}
         buffers, stores = update.stores
         lines = {name: new[name] for name in new if per[name] in ("row", "column")}
-        cells = {n: new[n] for n in new if per[n] == "tensor" and formula_of(new[n]) is None}
-        shared = {name: new[name] for name in new if per[name] in ("optimizer", "group")}
+        # A number that needs no tensor is worked out with the scalars, and takes no pass.
+        numbers = {name: value for name, value in new.items() if formula_of(value) is None}
+        cells = {name: new[name] for name in numbers if per[name] == "tensor"}
+        shared = {name: new[name] for name in numbers if per[name] in ("optimizer", "group")}
         opaque = {name: new[name] for name in new if per[name] == "opaque"}
         deficits = {
             name: Value("reduce", new[name].type, (-new[name],), ("amax", self.all, self.all))

@@ -1,7 +1,7 @@
 """The probe in plain Python: for a torch that the native one cannot read, and as its oracle."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -9,11 +9,8 @@ from hoststep._backends.memory import is_backed
 from hoststep._placement import overlap
 from hoststep._placement.checks import is_addressable
 from hoststep._probe.records import Role, Verdict
+from hoststep._probe.slot import Slot
 from hoststep._probe.watches import Form, Watch
-
-if TYPE_CHECKING:
-    from hoststep._probe.slot import Slot
-    from hoststep._probe.table import Table
 
 
 def _fits(tensor: Any, watch: Watch, extent: int) -> bool:
@@ -26,14 +23,14 @@ def _fits(tensor: Any, watch: Watch, extent: int) -> bool:
     )
 
 
-def _find(slot: "Slot", grad: Tensor, states: Mapping[Any, Any]) -> Sequence[Any]:
+def _find(slot: Slot, grad: Tensor, states: Mapping[Any, Any]) -> Sequence[Any]:
     state = states.get(slot.weight)
     if not slot.watches or not isinstance(state, dict) or not 0 < slot.state_length == len(state):
         return ()
     return slot.weight, grad, *(state.get(watch.key) for watch in slot.watches.each[2:])
 
 
-def _check(slot: "Slot", tensors: Sequence[Any], held: list[Any], written: list[Tensor]) -> bool:
+def _check(slot: Slot, tensors: Sequence[Any], held: list[Any], written: list[Tensor]) -> bool:
     watches = slot.watches
     if not watches or len(tensors) != len(watches.each):
         return False
@@ -47,17 +44,15 @@ def _check(slot: "Slot", tensors: Sequence[Any], held: list[Any], written: list[
 
 
 def probe(
-    table: "Table[Any]",
-    groups: Any,
+    slots: Sequence[Slot],
     states: Any,
     given: Any,
     held: list[Any],
     written: list[Tensor],
-) -> int:
-    if groups is not None:  # Looking at them here would be no quicker than reading them.
-        return Verdict.REGROUP
+) -> tuple[int, list[int], list[int]]:
+    """The verdict, the slots that have a gradient, and those of them that differ."""
     active, differing, verdict = [], [], 0
-    for index, slot in enumerate(table.slots):
+    for index, slot in enumerate(slots):
         tensors = given[index] if given else None
         if tensors is None:
             if states is None or (grad := slot.weight.grad) is None:
@@ -67,10 +62,10 @@ def probe(
         verdict |= Verdict.SPECIAL if slot.special else 0
         if not _check(slot, tensors, held, written):
             differing.append(index)
-    table.note(active, differing)
     if differing:
-        return Verdict.DIFFERS
-    spans = [span for index in active for span in table.slots[index].spans()]
+        return Verdict.DIFFERS, active, differing
+    spans = [span for index in active for span in slots[index].spans()]
     writes = overlap.Spans((start, end) for start, end, role in spans if role != Role.READ)
     meets = (writes.meets(start, end) for start, end, role in spans if role == Role.READ)
-    return verdict if writes.disjoint and not any(meets) else verdict | Verdict.TANGLED
+    verdict |= 0 if writes.disjoint and not any(meets) else Verdict.TANGLED
+    return verdict, active, differing

@@ -1,8 +1,9 @@
 """What Python and the probe agree on, in 64-bit words."""
 
-from enum import auto
+import ctypes
+from typing import Any
 
-from hoststep._backends.llvm_text import Fields
+from hoststep._backends.words import word_fields
 
 
 class Verdict:
@@ -27,90 +28,93 @@ class Role:
     """Written, without a change of autograd version."""
 
 
-class TableField(Fields):
-    SLOTS = auto()
-    SLOT_COUNT = auto()
-    GROUPS = auto()
-    """For each group: its record, and how many of the slots are its."""
-    GROUP_COUNT = auto()
-    ACTIVE = auto()
-    """Filled with the index of each slot that has a gradient."""
-    ROWS = auto()
-    """Filled with their rows."""
-    ACTIVE_COUNT = auto()
-    DIFFERING = auto()
-    DIFFERING_COUNT = auto()
-    SPANS = auto()
-    """Four arrays, of ROOM pairs each: this probe's spans, the written ones, and two to sort in."""
-    ROOM = auto()
-    SORTED = auto()
-    """The written spans in order, if SORTED_COUNT is not negative. They are then disjoint."""
-    SORTED_COUNT = auto()
-
-
-class SlotField(Fields):
-    WEIGHT = auto()
-    WATCHES = auto()
-    """Zero until the slot is built."""
-    WATCH_COUNT = auto()
-    STATE_LENGTH = auto()
-    """The size of its state dict, or zero if only Python can find its tensors."""
-    ROW = auto()
-    ADDRESSES = auto()
-    LINKS = auto()
-    """Pairs of a place among ADDRESSES, and a word of another row that gets the same address."""
-    LINK_WORDS = auto()
-    VERDICT = auto()
-    HINTS = auto()
-    """Where objects were at the last step, so that they can be prefetched. Never dereferenced."""
+class TableRecord(ctypes.Structure):
+    _fields_ = word_fields(
+        "slots",
+        "slot_count",
+        "groups",  # For each group: its record, and how many of the slots are its.
+        "group_count",
+        "active",  # Filled with the index of each slot that has a gradient.
+        "rows",  # Filled with their rows.
+        "active_count",
+        "differing",
+        "differing_count",
+        "spans",  # Four arrays of `room` pairs: all spans, the written ones, and two to sort in.
+        "room",
+        "sorted",  # The written spans in order, and disjoint, unless sorted_count is negative.
+        "sorted_count",
+    )
 
 
 HINTED_WATCHES, HINTS_EACH = 6, 4
-SLOT_WORDS = SlotField.HINTS + HINTS_EACH * (1 + HINTED_WATCHES)
 
 
-class CallField(Fields):
+class SlotRecord(ctypes.Structure):
+    _fields_ = (
+        *word_fields(
+            "weight",
+            "watches",  # Zero until the slot is built.
+            "watch_count",
+            "state_length",  # The size of its state dict, or zero if Python finds its tensors.
+            "row",
+            "addresses",
+            "links",  # Pairs of a place among `addresses`, and another row's word that needs it.
+            "link_words",
+            "verdict",
+        ),
+        # Where objects were at the last step, so that they can be prefetched. Never dereferenced.
+        ("hints", ctypes.c_int64 * (HINTS_EACH * (1 + HINTED_WATCHES))),
+    )
+
+
+class CallRecord(ctypes.Structure):
     """For the one native call that probes a table of one slot, and updates it."""
 
-    TABLE = auto()
-    NUMBERS = auto()
-    LIMITS = auto()
-    """For each number, the least that this call takes, and the first that is too large."""
-    LAUNCH = auto()
-    WORKSHOP = auto()
+    _fields_ = word_fields(
+        "table",
+        "numbers",
+        "limits",  # For each number, the least that this call takes, and the first too large.
+        "launch",
+        "workshop",
+    )
 
 
-class WatchField(Fields):
-    KEY = auto()
-    PLACE = auto()
-    ROLE = auto()
-    CLASS = auto()
-    DISPATCH_KEYS = auto()
-    DTYPE = auto()
-    DEVICE_INDEX = auto()
-    ITEM_SIZE = auto()
-    EXTENT = auto()
-    DIMENSIONS = auto()
-    SHAPE = auto()
-    """The sizes, the strides, then the words that the tensor must hold."""
-    CONTENT_LENGTH = auto()
+class WatchRecord(ctypes.Structure):
+    _fields_ = word_fields(
+        "key",
+        "place",
+        "role",
+        "kind",
+        "dispatch_keys",
+        "dtype",
+        "device_index",
+        "item_size",
+        "extent",
+        "dimensions",
+        "shape",  # The sizes, the strides, then the words that the tensor must hold.
+        "content_length",
+    )
 
 
-class GroupField(Fields):
-    OPTIONS = auto()
-    OPTION_COUNT = auto()
-    CHANGED = auto()
+class GroupRecord(ctypes.Structure):
+    _fields_ = word_fields("options", "option_count", "changed")
 
 
-class OptionField(Fields):
-    KEY = auto()
-    EXPECTED = auto()
-    """The object that was read, zero if the group had none, or NEVER."""
-    NUMBER = auto()
-    """Zero, or where a float from LOW to below HIGH is put without asking Python."""
-    EXPECTED_NUMBER = auto()
-    LOW = auto()
-    HIGH = auto()
+class OptionRecord(ctypes.Structure):
+    _fields_ = (
+        *word_fields(
+            "key",
+            "expected",  # The object that was read, zero if the group had none, or NEVER.
+            "number",  # Zero, or where a float from `low` to below `high` goes without Python.
+        ),
+        *((name, ctypes.c_double) for name in ("expected_number", "low", "high")),
+    )
+
+
+def word_of(field: Any) -> int:
+    """Its place in its record."""
+    place: int = field.offset // 8
+    return place
 
 
 NEVER = 1

@@ -1,13 +1,14 @@
 """A slot: all that is known about one weight's update, kept for as long as it stays true."""
 
+import ctypes
 from array import array
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 from hoststep._backends import Row
-from hoststep._backends.words import start_of, words
-from hoststep._probe.records import SLOT_WORDS, SlotField, Verdict
+from hoststep._backends.words import start_of
+from hoststep._probe.records import SlotRecord, Verdict
 from hoststep._probe.watches import Watch, Watches, shared_watches
 
 
@@ -21,13 +22,12 @@ class Slot:
 
     def __init__(self, name: str, weight: Any = None) -> None:
         self.name, self.weight = name, weight
-        self._record = words(SLOT_WORDS)
-        self._record[SlotField.WEIGHT] = id(weight)
-        self.address = start_of(self._record)
+        self._record = SlotRecord(weight=id(weight))
+        self.address = ctypes.addressof(self._record)
 
     def forget(self) -> None:
         """Has it built again before its next update."""
-        self._record[SlotField.WATCHES] = 0
+        self._record.watches = 0
         self.watches = None
 
     def fill(
@@ -47,20 +47,12 @@ class Slot:
         pairs = ((place, start_of(other.addresses) + 8 * at) for place, other, at in links)
         self._links = array("Q", chain.from_iterable(pairs))
         self.watches = shared_watches(tuple(watches))
-        memoryview(self._record)[: SlotField.HINTS] = array(
-            "Q",
-            (  # In the order of SlotField.
-                id(self.weight),
-                self.watches.address,
-                len(watches),
-                state_length,
-                row.address,
-                start_of(row.addresses),
-                start_of(self._links),
-                len(self._links),
-                Verdict.SPECIAL if self.special else 0,
-            ),
-        )
+        record = self._record
+        record.watch_count, record.state_length = len(watches), state_length
+        record.row, record.addresses = row.address, start_of(row.addresses)
+        record.links, record.link_words = start_of(self._links), len(self._links)
+        record.verdict = Verdict.SPECIAL if special else 0
+        record.watches = self.watches.address  # Last, as it says that the rest is there.
 
     def follow_links(self) -> None:
         """What the native probe does after it has found the addresses."""

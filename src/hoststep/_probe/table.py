@@ -1,5 +1,6 @@
 """Slots side by side: one native call probes them all, and one runs those with a gradient."""
 
+import ctypes
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
@@ -11,7 +12,7 @@ from hoststep._backends import launch_listed
 from hoststep._backends.words import start_of, words
 from hoststep._placement import overlap
 from hoststep._probe import native, plain
-from hoststep._probe.records import Role, TableField
+from hoststep._probe.records import Role, TableRecord, Verdict
 from hoststep._probe.slot import Slot
 from hoststep._probe.watches import Watches
 
@@ -19,7 +20,6 @@ Given = list[tuple[Tensor, ...] | None]
 """For each slot: its tensors, in the order of its watches, or None."""
 
 _S = TypeVar("_S", bound=Slot)
-_ACTIVE_COUNT = TableField.ACTIVE_COUNT.value
 
 
 class Table(Generic[_S]):
@@ -34,21 +34,16 @@ class Table(Generic[_S]):
         )
         self._active, self._rows, self._differing = (words(len(slots)) for _ in range(3))
         self._rows_address = start_of(self._rows)
-        self._record = array(
-            "Q",
-            (  # In the order of TableField.
-                start_of(self._slots),
-                len(slots),
-                start_of(self._groups),
-                len(groups),
-                start_of(self._active),
-                self._rows_address,
-                0,
-                start_of(self._differing),
-                *[0] * (len(TableField) - TableField.DIFFERING_COUNT),
-            ),
+        self._record = TableRecord(
+            slots=start_of(self._slots),
+            slot_count=len(slots),
+            groups=start_of(self._groups),
+            group_count=len(groups),
+            active=start_of(self._active),
+            rows=self._rows_address,
+            differing=start_of(self._differing),
         )
-        self.address, self._room = start_of(self._record), -1
+        self.address, self._room = ctypes.addressof(self._record), -1
         probe = native.find()
         self._native = None if isinstance(probe, str) else probe.call
         self.bump: Callable[[list[Tensor]], object] = (
@@ -66,17 +61,22 @@ class Table(Generic[_S]):
         The tensors are appended to `held` and `written`, which keep them alive.
         """
         if self._native is None:
-            return plain.probe(self, groups, states, given, held, written)
+            if groups is not None:  # Looking at them would be no quicker than reading them.
+                return Verdict.REGROUP
+            verdict, active, differing = plain.probe(self.slots, states, given, held, written)
+            self._note(active, differing)
+            return verdict
         if self._room != (most := Watches.most):
             pairs, self._room = most * len(self.slots) + 1, -1
             self._spans = words(4 * 2 * pairs)
-            self._record[TableField.SPANS :] = array("Q", (start_of(self._spans), pairs, 0, 0))
+            self._record.spans, self._record.room = start_of(self._spans), pairs
+            self._record.sorted = self._record.sorted_count = 0
             self._room = most
         return self._native(self.address, groups, states, given, held, written)
 
-    def note(self, active: list[int], differing: list[int]) -> None:
+    def _note(self, active: list[int], differing: list[int]) -> None:
         """Records what the plain probe found."""
-        self._record[_ACTIVE_COUNT], self._record[TableField.DIFFERING_COUNT] = (
+        self._record.active_count, self._record.differing_count = (
             len(active),
             len(differing),
         )
@@ -86,18 +86,18 @@ class Table(Generic[_S]):
             self._rows[: len(active)] = array("Q", [self.slots[i].row.address for i in active])
 
     def active(self) -> list[int]:
-        return self._active[: self._record[_ACTIVE_COUNT]].tolist()
+        return self._active[: self._record.active_count].tolist()
 
     def has_idle(self) -> bool:
         """Whether some slot has no gradient."""
-        return self._record[_ACTIVE_COUNT] < len(self.slots)
+        return self._record.active_count < len(self.slots)
 
     def differing(self) -> list[int]:
-        return self._differing[: self._record[TableField.DIFFERING_COUNT]].tolist()
+        return self._differing[: self._record.differing_count].tolist()
 
     def launch(self, work: int, grad_factor: float = 1.0) -> int:
         """Runs the active slots, after a verdict of zero. The result is `_backends.launch`'s."""
-        count = self._record[_ACTIVE_COUNT]
+        count = self._record.active_count
         return launch_listed(self._rows_address, count, work, grad_factor)
 
     def untangle(self, given: Given) -> list[list[int]]:

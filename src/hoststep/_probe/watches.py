@@ -1,5 +1,6 @@
 """What a slot expects of each of its tensors."""
 
+import ctypes
 from array import array
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 from hoststep._backends.memory import extent
 from hoststep._backends.words import start_of
 from hoststep._probe import native
+from hoststep._probe.records import WatchRecord
 
 
 class Form(NamedTuple):
@@ -53,29 +55,24 @@ class Watches:
         self.extents = [extent(w.form.dtype, w.form.shape, w.form.strides) for w in each]
         self._shapes = [array("q", (*w.form.shape, *w.form.strides, *w.content)) for w in each]
         probe = native.find()
-        self._records = array("q")
-        for (key, place, role, form, content), size, shape in zip(
-            each, self.extents, self._shapes, strict=True
-        ):
-            self._records.extend(
-                (  # In the order of WatchField.
-                    id(key),
-                    place,
-                    role,
-                    id(form.kind),
-                    form.dispatch_keys - (form.dispatch_keys >> 63 << 64),
-                    0 if isinstance(probe, str) else probe.dtype_code(form.dtype),
-                    -1
-                    if form.device.index is None or form.device.type == "cpu"
-                    else form.device.index,
-                    form.dtype.itemsize,
-                    size,
-                    len(form.shape),
-                    start_of(shape),
-                    len(content),
-                )
+        self._records = (WatchRecord * len(each))()
+        for index, (key, place, role, form, content) in enumerate(each):
+            has_index = form.device.index is not None and form.device.type != "cpu"
+            self._records[index] = WatchRecord(
+                key=id(key),
+                place=place,
+                role=role,
+                kind=id(form.kind),
+                dispatch_keys=form.dispatch_keys,
+                dtype=0 if isinstance(probe, str) else probe.dtype_code(form.dtype),
+                device_index=form.device.index if has_index else -1,
+                item_size=form.dtype.itemsize,
+                extent=self.extents[index],
+                dimensions=len(form.shape),
+                shape=start_of(self._shapes[index]),
+                content_length=len(content),
             )
-        self.address = start_of(self._records)
+        self.address = ctypes.addressof(self._records)
 
 
 shared_watches = lru_cache(maxsize=1024)(Watches)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from hoststep._formats import Format, Nearest, moment_format, weight_format
-from hoststep._ir import F32, F64, Buffer
+from hoststep._ir import F32, F64, Buffer, Value
 from hoststep._kernels import AVERAGE, Rule, Trace
+from hoststep._kernels.tracing.paths import formula_of
 from hoststep._placement import shards
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, WEIGHT_DTYPES, StateDict, raw, raw_buffer
 
@@ -135,7 +136,16 @@ class Storage:
     @cached_property
     def needs_all_weights(self) -> bool:
         """Whether no weight can be updated before every gradient exists."""
-        return bool(self.trace.totals or self._used("optimizer", "group"))
+        shared = self._used("optimizer", "group")
+        return bool(self.trace.totals) or len(shared) > len(self.shared_formulas)
+
+    @cached_property
+    def shared_formulas(self) -> dict[str, Value]:
+        """The new values of the states that weights share, where they depend on no tensor."""
+        found = {
+            name: formula_of(self.trace.states[name]) for name in self._used("optimizer", "group")
+        }
+        return {name: formula for name, formula in found.items() if formula is not None}
 
 
 def precise_dtype(param: Tensor) -> torch.dtype:

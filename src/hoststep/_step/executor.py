@@ -68,6 +68,16 @@ class Executor:
             for cursor in done:
                 cursor.transients.clear()
 
+    def share(self, slot: Any, state: str, number: float) -> None:
+        """Notes one weight's word on the new value of a state that it shares with others."""
+        per = slot.group.rule.states[state].per
+        owner = slot.group if per == "group" else slot.group.rule
+        if (first := self.shared.setdefault((owner, state), number)).hex() != number.hex():
+            raise ValueError(
+                f"{slot.name}: state.{state} is one number for the whole {per}, but would become "
+                f"{number} here, and {first} for an earlier weight"
+            )
+
     def _add_totals(self, cursors: Sequence[Cursor]) -> None:
         members: dict[Hashable, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for cursor in cursors:
@@ -92,15 +102,7 @@ class Executor:
         numbers = read_numbers([cursor.job.scratch[name] for cursor, _, name, _ in wanted])
         for (cursor, state, _, is_shared), number in zip(wanted, numbers, strict=True):
             if is_shared:
-                group = cursor.slot.group
-                per = group.rule.states[state].per
-                owner = group if per == "group" else group.rule
-                first = self.shared.setdefault((owner, state), number)
-                if first.hex() != number.hex():
-                    raise ValueError(
-                        f"{cursor.slot.name}: state.{state} is one number for the whole {per}, "
-                        f"but would become {number} here, and {first} for an earlier weight"
-                    )
+                self.share(cursor.slot, state, number)
             elif number > 0:
                 raise ValueError(
                     f"{cursor.slot.name}: state.{state} is declared nonnegative, but would become "

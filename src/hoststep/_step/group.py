@@ -1,15 +1,16 @@
 """One param group's options, as its slots' formulas and the probe see them."""
 
+import ctypes
 from array import array
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from hoststep._backends.words import start_of, words
+from hoststep._backends.words import start_of
 from hoststep._kernels import Rule, form_of, noise_scalars, numbers_in, numbers_of
 from hoststep._options import WHOLE, Options, Within, read_option
-from hoststep._probe.records import NEVER, GroupField, OptionField, Verdict
+from hoststep._probe.records import NEVER, GroupRecord, OptionRecord, Verdict
 
 _ABSENT, _UNREAD = object(), object()
 _IMMUTABLE = {float, int, bool, str, type(None), type, torch.dtype}
@@ -17,10 +18,6 @@ _IMMUTABLE = {float, int, bool, str, type(None), type, torch.dtype}
 
 def _is_immutable(value: Any) -> bool:
     return type(value) in _IMMUTABLE or (type(value) is tuple and all(map(_is_immutable, value)))
-
-
-def _as_words(*numbers: float) -> "array[int]":
-    return array("Q", bytes(array("d", numbers)))
 
 
 def shared_states(rule: Rule) -> list[str]:
@@ -50,20 +47,22 @@ class Group:
         self._switches: set[str] = set()
         self._seen = dict.fromkeys(self.read, _UNREAD)
         """The objects that were read. The probe knows them by address, so they must live."""
-        self._watches = words(len(OptionField) * len(self.read))
-        self._record = array("Q", (start_of(self._watches), len(self.read), Verdict.REREAD))
-        self.address = start_of(self._record)
+        self._watches = (OptionRecord * len(self.read))()
+        self._record = GroupRecord(
+            options=ctypes.addressof(self._watches), option_count=len(self.read)
+        )
+        self.address = ctypes.addressof(self._record)
         self.refresh(group, where)
 
     @property
     def changed(self) -> bool:
-        return bool(self._record[GroupField.CHANGED])
+        return bool(self._record.changed)
 
     def accept(self) -> None:
-        self._record[GroupField.CHANGED] = 0
+        self._record.changed = 0
 
     def _mark_changed(self) -> None:
-        self._record[GroupField.CHANGED] = Verdict.REREAD
+        self._record.changed = Verdict.REREAD
 
     def current(self) -> dict[str, Any]:
         """The options of this step, with the floats that the probe has copied."""
@@ -108,9 +107,8 @@ class Group:
         """Tells the probe which object to expect, and which floats it may take in its place."""
         expected = 0 if found is _ABSENT else id(found) if _is_immutable(found) else NEVER
         limits = self._spec.readers[name]
-        watch = array("Q", (id(name), expected, 0, 0, 0, 0))  # In the order of OptionField.
+        watch = OptionRecord(key=id(name), expected=expected)
         if isinstance(limits, Within) and name not in self._switches and name not in WHOLE:
-            watch[OptionField.NUMBER] = start_of(self.numbers) + 8 * self._places[name]
-            numbers = _as_words(self.read[name], limits.low, limits.high)
-            watch[OptionField.EXPECTED_NUMBER :] = numbers
-        self._watches[index * len(watch) : (index + 1) * len(watch)] = watch
+            watch.number = start_of(self.numbers) + 8 * self._places[name]
+            watch.expected_number, watch.low, watch.high = self.read[name], limits.low, limits.high
+        self._watches[index] = watch

@@ -1,6 +1,6 @@
 """The slot of an optimizer's parameter: its rule, its placement, and its rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -221,9 +221,10 @@ class ParameterSlot(Slot):
         links += [(places["grad"], self.norm_row, 0)] if self.norm_row else []
         found_natively = weight is param and not (is_sparse or self.trades)
         self._built_for = _outline(gradient, state)
-        self.only_counts = cells == 1 and not (is_sparse or self.schedule.opaque)
+        shares = bool(storage.shared_formulas) or storage.needs_all_weights
+        self.only_counts = cells == 1 and not (is_sparse or shares or self.schedule.opaque)
         """Whether the host's part of an update is just to add one to the count."""
-        special = options["undo"] or not (found_natively and is_one_row)
+        special = options["undo"] or shares or not (found_natively and is_one_row)
         self.fill(watches, row, links, len(state) * found_natively, special)
 
     def _numbers(self, state: StateDict) -> Numbers:
@@ -234,7 +235,10 @@ class ParameterSlot(Slot):
             cells[f"state.{name}"] = scalar(f"state.{name}", F64) if formula is None else formula
         maximize = self.group.read["maximize"]
         formulas = _formulas(
-            tuple(formula_for(source, maximize) for source in self.schedule.scalars),
+            (
+                *(formula_for(source, maximize) for source in self.schedule.scalars),
+                *storage.shared_formulas.values(),
+            ),
             tuple(cells.items()),
             storage.guarded.fault,
             self.group.names,
@@ -270,6 +274,11 @@ class ParameterSlot(Slot):
             self.fill(watches, self.row, links, special=True)
         buffers = self.storage.buffers if self.trades else ()
         return all(owns_its_memory(state.get(buffer.name)) for buffer in buffers)
+
+    def shared_numbers(self) -> Iterable[tuple[str, float]]:
+        """The results of `storage.shared_formulas` at this step."""
+        results = self.row.scalars[len(self.schedule.scalars) :]
+        return zip(self.storage.shared_formulas, results, strict=False)
 
     def has_outgrown_count(self, state: StateDict) -> bool:
         """fp32 cannot count further, so `build` must give it a float64."""

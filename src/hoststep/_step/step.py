@@ -36,6 +36,9 @@ class Step(Mended):
         unseen = [s.weight for s in slots if s.offloaded or shards.is_sharded(s.weight)]
         increment_version(self.written + unseen)
         try:
+            for slot in (slot for slot in slots if slot.storage.shared_formulas):
+                for state, number in slot.shared_numbers():
+                    self.executor.share(slot, state, number)
             with torch.no_grad():
                 self._run_placed()
         finally:  # The executor refers to the step, which must let go of the gradients at once.

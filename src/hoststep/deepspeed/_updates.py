@@ -1,8 +1,8 @@
 """Slots for tensors that DeepSpeed's contract hands over bare, at every call."""
 
+import ctypes
 import struct
 import threading
-from array import array
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -27,7 +27,7 @@ from hoststep._placement import shards
 from hoststep._placement.checks import Naming, check_addressable
 from hoststep._placement.layout import memory_order
 from hoststep._probe import native
-from hoststep._probe.records import Role, Verdict
+from hoststep._probe.records import CallRecord, Role, Verdict
 from hoststep._probe.slot import Slot
 from hoststep._probe.table import Given, Table
 from hoststep._probe.watches import Form, Watch
@@ -154,10 +154,14 @@ class Updates:
         """After a run of its one slot: lets `update` do both `prepare` and `run`, while it fits."""
         if not isinstance(probe := native.find(), str):
             now, self._workshop = circumstances(), workshop()
-            numbers = start_of(self.table.slots[0].numbers), start_of(USUAL)
-            launcher = address_of(self._workshop.call), self._workshop.address
-            self._call = array("Q", (self.table.address, *numbers, *launcher))  # As in CallField.
-            self.update, self.call = probe.update, start_of(self._call)
+            self._call = CallRecord(
+                table=self.table.address,
+                numbers=start_of(self.table.slots[0].numbers),
+                limits=start_of(USUAL),
+                launch=address_of(self._workshop.call),
+                workshop=self._workshop.address,
+            )
+            self.update, self.call = probe.update, ctypes.addressof(self._call)
             self.ready_for = variant, now
 
     def prepare(

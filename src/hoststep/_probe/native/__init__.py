@@ -90,7 +90,7 @@ class NativeProbe:
 
     @cached_property
     def update(self) -> Callable[..., int]:
-        """Probes and runs a table's one slot, given a `CallField` record, tensors and numbers."""
+        """Probes and runs a table's one slot, given a `CallRecord` record, tensors and numbers."""
         return builtins.update(self._entries)
 
     @cached_property

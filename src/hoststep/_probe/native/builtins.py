@@ -1,5 +1,6 @@
 """Calls so short that Python's checks of their tensors would be most of their time."""
 
+import ctypes
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
@@ -22,7 +23,15 @@ from hoststep._probe.native.objects import (
 )
 from hoststep._probe.native.spans import overlap_verdict
 from hoststep._probe.native.tensors import Shim
-from hoststep._probe.records import CallField, Role, SlotField, TableField, Verdict, WatchField
+from hoststep._probe.records import (
+    CallRecord,
+    Role,
+    SlotRecord,
+    TableRecord,
+    Verdict,
+    WatchRecord,
+    word_of,
+)
 
 Entries = Mapping[str, str]
 """Pointers to the functions of `source`."""
@@ -31,9 +40,9 @@ Entries = Mapping[str, str]
 def _update_one(entries: Entries) -> Function:
     """Gives a verdict, and with zero has updated. The tuple keeps the tensors alive."""
     code = function("update_one", "ptr %call, ptr %tensors, ptr %numbers")
-    table = code.read("ptr", "%call", CallField.TABLE)
-    slot = code.read("ptr", code.read("ptr", table, TableField.SLOTS))
-    spans = code.read("ptr", table, TableField.SPANS)
+    table = code.get("%call", CallRecord.table, "ptr")
+    slot = code.read("ptr", code.get(table, TableRecord.slots, "ptr"))
+    spans = code.get(table, TableRecord.spans, "ptr")
     cursor = code.variable("ptr", spans)
     arguments = slot, known(None), "%tensors", "null", "null", cursor
     outcome = code.let(
@@ -43,14 +52,14 @@ def _update_one(entries: Entries) -> Function:
     verdict = code.integer(
         "or",
         overlap_verdict(code, entries["check_overlap"], table, cursor),
-        code.read("i64", slot, SlotField.VERDICT),
+        code.get(slot, SlotRecord.verdict),
     )
     code.give_back(code.integer("icmp ne", verdict, 0), f"i64 {verdict}")
     with code.loop(0, c_call(code, "i64", "PyTuple_Size", "%numbers")) as index:
         number = c_call(
             code, "double", "PyFloat_AsDouble", item_of(code, "Tuple", "%numbers", index)
         )
-        limits = code.element("[2 x double]", code.read("ptr", "%call", CallField.LIMITS), index)
+        limits = code.element("[2 x double]", code.get("%call", CallRecord.limits, "ptr"), index)
         low, high = code.read("double", limits), code.read("double", limits, 1)
         usual = code.both(
             code.let(f"fcmp ole double {low}, {number}"),
@@ -61,19 +70,17 @@ def _update_one(entries: Entries) -> Function:
             code.both(usual, same(code, c_call(code, "ptr", "PyErr_Occurred"), "null")),
             Verdict.SPECIAL,
         )
-        code.write("double", number, code.read("ptr", "%call", CallField.NUMBERS), index)
-    with code.loop(0, code.read("i64", slot, SlotField.WATCH_COUNT)) as index:
+        code.write("double", number, code.get("%call", CallRecord.numbers, "ptr"), index)
+    with code.loop(0, code.get(slot, SlotRecord.watch_count)) as index:
         watch = code.element(
-            f"[{len(WatchField)} x i64]", code.read("ptr", slot, SlotField.WATCHES), index
+            f"[{ctypes.sizeof(WatchRecord)} x i8]", code.get(slot, SlotRecord.watches, "ptr"), index
         )
-        with code.when(
-            code.integer("icmp eq", code.read("i64", watch, WatchField.ROLE), Role.WRITTEN)
-        ):
+        with code.when(code.integer("icmp eq", code.get(watch, WatchRecord.role), Role.WRITTEN)):
             code.let(f"call i64 {entries['bump']}(ptr {item_of(code, 'Tuple', '%tensors', index)})")
     launch, workshop = (
-        code.read("ptr", "%call", f) for f in (CallField.LAUNCH, CallField.WORKSHOP)
+        code.get("%call", f, "ptr") for f in (CallRecord.launch, CallRecord.workshop)
     )
-    rows, work = code.element("ptr", slot, SlotField.ROW), Work.STEP | Work.IN_A_ROW
+    rows, work = code.element("ptr", slot, word_of(SlotRecord.row)), Work.STEP | Work.IN_A_ROW
     job = f"ptr {workshop}, ptr {rows}, i64 1, i64 {work}, double 1.0"
     with builtin.releasing_gil(code):
         code.let(f"call i64 {launch}({job})")

@@ -1,5 +1,7 @@
 """The native probe's check of the param groups: their parameters, and their options."""
 
+import ctypes
+
 from hoststep._backends.llvm_text import Function
 from hoststep._probe.native.objects import (
     Offsets,
@@ -12,10 +14,10 @@ from hoststep._probe.native.objects import (
     same,
 )
 from hoststep._probe.records import (
-    GroupField,
-    OptionField,
-    SlotField,
-    TableField,
+    GroupRecord,
+    OptionRecord,
+    SlotRecord,
+    TableRecord,
     Verdict,
 )
 
@@ -23,24 +25,24 @@ _PARAMS = "params"
 
 
 def _check_options(code: Function, group: str, record: str, offsets: Offsets) -> None:
-    with code.loop(0, code.read("i64", record, GroupField.OPTION_COUNT)) as index:
-        options = code.read("ptr", record, GroupField.OPTIONS)
-        option = code.element(f"[{len(OptionField)} x i64]", options, index)
+    with code.loop(0, code.get(record, GroupRecord.option_count)) as index:
+        options = code.get(record, GroupRecord.options, "ptr")
+        option = code.element(f"[{ctypes.sizeof(OptionRecord)} x i8]", options, index)
         value = c_call(
-            code, "ptr", "PyDict_GetItem", group, code.read("ptr", option, OptionField.KEY)
+            code, "ptr", "PyDict_GetItem", group, code.get(option, OptionRecord.key, "ptr")
         )
-        as_expected = same(code, value, code.read("ptr", option, OptionField.EXPECTED))
+        as_expected = same(code, value, code.get(option, OptionRecord.expected, "ptr"))
         understood = code.variable("i1", as_expected)
-        place = code.read("ptr", option, OptionField.NUMBER)
+        place = code.get(option, OptionRecord.number, "ptr")
         with code.when(code.let(f"icmp ne ptr {place}, null")):
             number = code.variable(
-                "double", code.read("double", option, OptionField.EXPECTED_NUMBER)
+                "double", code.get(option, OptionRecord.expected_number, "double")
             )
             other = code.let(f"xor i1 {code.either(as_expected, same(code, value, 'null'))}, true")
             with code.when(other), code.when(is_a(code, value, known(float), offsets)):
                 new = c_call(code, "double", "PyFloat_AsDouble", value)
                 low, high = (
-                    code.read("double", option, f) for f in (OptionField.LOW, OptionField.HIGH)
+                    code.get(option, f, "double") for f in (OptionRecord.low, OptionRecord.high)
                 )
                 inside = code.both(
                     code.let(f"fcmp ole double {low}, {new}"),
@@ -51,7 +53,7 @@ def _check_options(code: Function, group: str, record: str, offsets: Offsets) ->
             with code.when(code.read("i1", understood)):
                 code.write("double", code.read("double", number), place)
         with code.when(code.let(f"xor i1 {code.read('i1', understood)}, true")):
-            code.write("i64", Verdict.REREAD, record, GroupField.CHANGED)
+            code.set(record, GroupRecord.changed, Verdict.REREAD)
 
 
 def check_groups(offsets: Offsets) -> Function:
@@ -67,13 +69,13 @@ def check_groups(offsets: Offsets) -> Function:
         )
 
     count, verdict, first = (
-        code.read("i64", "%table", TableField.GROUP_COUNT),
+        code.get("%table", TableRecord.group_count),
         code.variable("i64", 0),
         code.variable("i64", 0),
     )
     require_list("%groups", count)
     with code.loop(0, count) as index:
-        pair = code.element("[2 x i64]", code.read("ptr", "%table", TableField.GROUPS), index)
+        pair = code.element("[2 x i64]", code.get("%table", TableRecord.groups, "ptr"), index)
         group, record, members = (
             item_of(code, "List", "%groups", index),
             code.read("ptr", pair),
@@ -82,15 +84,15 @@ def check_groups(offsets: Offsets) -> Function:
         params = c_call(code, "ptr", "PyDict_GetItem", group, known(_PARAMS))
         require_list(params, members)
         slots = code.element(
-            "ptr", code.read("ptr", "%table", TableField.SLOTS), code.increase(first, members)
+            "ptr", code.get("%table", TableRecord.slots, "ptr"), code.increase(first, members)
         )
         with code.loop(0, members) as position:
-            weight = code.read("ptr", code.read("ptr", slots, position), SlotField.WEIGHT)
+            weight = code.get(code.read("ptr", slots, position), SlotRecord.weight, "ptr")
             require(
                 code, same(code, item_of(code, "List", params, position), weight), Verdict.REGROUP
             )
         _check_options(code, group, record, offsets)
-        changed = code.read("i64", record, GroupField.CHANGED)
+        changed = code.get(record, GroupRecord.changed)
         code.write("i64", code.integer("or", code.read("i64", verdict), changed), verdict)
     code.ending = f"ret i64 {code.read('i64', verdict)}"
     return code

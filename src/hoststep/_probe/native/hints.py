@@ -1,5 +1,7 @@
 """Prefetches the objects that the probe will come to, from where they were at the last step."""
 
+import ctypes
+
 from hoststep._backends.cpu.targets import CACHE_LINE
 from hoststep._backends.llvm_text import Function
 from hoststep._probe.native.objects import (
@@ -8,8 +10,8 @@ from hoststep._probe.native.objects import (
 from hoststep._probe.records import (
     HINTED_WATCHES,
     HINTS_EACH,
-    SLOT_WORDS,
-    SlotField,
+    SlotRecord,
+    word_of,
 )
 
 _SLOTS_AHEAD = 2
@@ -18,7 +20,9 @@ _STORAGE_IN_HANDLE, _KEYS_IN_DICT = 2, 4  # Only for prefetching, so it does no 
 
 def _hints(code: Function, slot: str, index: str | int) -> str:
     """The first are for the state dict, and the next for each watch."""
-    return code.element(f"[{HINTS_EACH} x ptr]", code.element("ptr", slot, SlotField.HINTS), index)
+    return code.element(
+        f"[{HINTS_EACH} x ptr]", code.element("ptr", slot, word_of(SlotRecord.hints)), index
+    )
 
 
 def leave_hints(code: Function, index: str, tensor: str, offsets: Offsets) -> None:
@@ -50,12 +54,12 @@ def prefetch_slots(code: Function, slots: str, index: str, count: str, offsets: 
         )
         for n in (_SLOTS_AHEAD, 2 * _SLOTS_AHEAD)
     )
-    _prefetch(code, far, 8 * SLOT_WORDS + CACHE_LINE)
-    for field, size in (SlotField.ROW, 3 * CACHE_LINE), (SlotField.ADDRESSES, 2 * CACHE_LINE):
-        _prefetch(code, code.read("ptr", near, field), size)
+    _prefetch(code, far, ctypes.sizeof(SlotRecord) + CACHE_LINE)
+    for field, size in (SlotRecord.row, 3 * CACHE_LINE), (SlotRecord.addresses, 2 * CACHE_LINE):
+        _prefetch(code, code.get(near, field, "ptr"), size)
     for place, size in enumerate((CACHE_LINE, 3 * CACHE_LINE)):
         _prefetch(code, code.read("ptr", _hints(code, near, 0), place), size)
-    watches = code.smaller(code.read("i64", near, SlotField.WATCH_COUNT), HINTED_WATCHES)
+    watches = code.smaller(code.get(near, SlotRecord.watch_count), HINTED_WATCHES)
     with code.loop(0, watches) as watch:
         hints = _hints(code, near, code.integer("add", watch, 1))
         for place, size in enumerate(

@@ -1,5 +1,7 @@
 """The native probe's entry points. They run with the GIL."""
 
+from typing import Any
+
 from hoststep._backends.llvm_text import Function, module
 from hoststep._probe.native.groups import check_groups
 from hoststep._probe.native.hints import prefetch_slots
@@ -16,9 +18,10 @@ from hoststep._probe.native.objects import (
 from hoststep._probe.native.spans import check_overlap, overlap_verdict
 from hoststep._probe.native.tensors import check_slot, check_tensor
 from hoststep._probe.records import (
-    SlotField,
-    TableField,
+    SlotRecord,
+    TableRecord,
     Verdict,
+    word_of,
 )
 
 
@@ -28,23 +31,23 @@ def _probe(offsets: Offsets) -> Function:
         "ptr %table, ptr %groups, ptr %states, ptr %given, ptr %held, ptr %written",
     )
 
-    def append(array: TableField, index: str, value: str) -> None:
-        code.write("i64", value, code.read("ptr", "%table", array), index)
+    def append(array: Any, index: str, value: str) -> None:
+        code.write("i64", value, code.get("%table", array, "ptr"), index)
 
     with code.when(code.let(f"icmp ne ptr %groups, {known(None)}")):
         outcome = code.let("call i64 @check_groups(ptr %table, ptr %groups)")
         code.give_back(code.integer("icmp ne", outcome, 0), f"i64 {outcome}")
-    spans = code.read("ptr", "%table", TableField.SPANS)
+    spans = code.get("%table", TableRecord.spans, "ptr")
     cursor, verdict = code.variable("ptr", spans), code.variable("i64", 0)
     active, differing = (
-        code.element("i64", "%table", f)
-        for f in (TableField.ACTIVE_COUNT, TableField.DIFFERING_COUNT)
+        code.element("i64", "%table", word_of(f))
+        for f in (TableRecord.active_count, TableRecord.differing_count)
     )
     code.write("i64", 0, active)
     code.write("i64", 0, differing)
     slots, total = (
-        code.read("ptr", "%table", TableField.SLOTS),
-        code.read("i64", "%table", TableField.SLOT_COUNT),
+        code.get("%table", TableRecord.slots, "ptr"),
+        code.get("%table", TableRecord.slot_count),
     )
     with code.loop(0, total) as index:
         slot = code.read("ptr", slots, index)
@@ -57,12 +60,12 @@ def _probe(offsets: Offsets) -> Function:
         code.give_back(code.integer("icmp eq", outcome, FAILED), f"i64 {FAILED}")
         with code.when(code.integer("icmp ne", outcome, ABSENT)):
             place = code.increase(active)
-            append(TableField.ACTIVE, place, index)
-            append(TableField.ROWS, place, code.read("i64", slot, SlotField.ROW))
-            own = code.read("i64", slot, SlotField.VERDICT)
+            append(TableRecord.active, place, index)
+            append(TableRecord.rows, place, code.get(slot, SlotRecord.row))
+            own = code.get(slot, SlotRecord.verdict)
             code.write("i64", code.integer("or", code.read("i64", verdict), own), verdict)
         with code.when(code.integer("icmp eq", outcome, DIFFERS)):
-            append(TableField.DIFFERING, code.increase(differing), index)
+            append(TableRecord.differing, code.increase(differing), index)
     code.give_back(
         code.integer("icmp ne", code.read("i64", differing), 0), f"i64 {Verdict.DIFFERS}"
     )

@@ -5,7 +5,7 @@ from hoststep._probe.native.objects import (
     function,
 )
 from hoststep._probe.records import (
-    TableField,
+    TableRecord,
     Verdict,
 )
 
@@ -66,7 +66,7 @@ def _ends(code: Function, spans: str, index: str) -> tuple[str, str, str]:
 
 def _sort_written(code: Function, spans: str) -> None:
     """They are usually the last step's, which are in order already."""
-    room = code.read("i64", "%table", TableField.ROOM)
+    room = code.get("%table", TableRecord.room)
     written = code.element(_PAIR, spans, room)
     found, changes = code.variable("i64", 0), code.variable("i64", 0)
     with code.loop(0, "%count") as index, code.when(_ends(code, spans, index)[2]):
@@ -78,10 +78,10 @@ def _sort_written(code: Function, spans: str) -> None:
             change = code.integer("xor", code.read("i64", old, word), code.read("i64", new, word))
             code.write("i64", code.integer("or", code.read("i64", changes), change), changes)
             code.write("i64", code.read("i64", new, word), old, word)
-    count, before = code.read("i64", found), code.read("i64", "%table", TableField.SORTED_COUNT)
+    count, before = code.read("i64", found), code.get("%table", TableRecord.sorted_count)
     changed = code.integer("icmp ne", code.read("i64", changes), 0)
     with code.when(code.either(changed, code.integer("icmp ne", count, before))):
-        code.write("i64", -1, "%table", TableField.SORTED_COUNT)
+        code.set("%table", TableRecord.sorted_count, -1)
         copy = code.element(_PAIR, written, room)
         with code.loop(0, code.integer("shl", count, 1)) as word_index:
             code.write("i64", code.read("i64", written, word_index), copy, word_index)
@@ -92,17 +92,17 @@ def _sort_written(code: Function, spans: str) -> None:
                 _ends(code, ordered, code.integer("sub", index, 1))[1],
             )
             code.give_back(code.integer("icmp ult", start, end), f"i64 {Verdict.TANGLED}")
-        code.write("ptr", ordered, "%table", TableField.SORTED)
-        code.write("i64", count, "%table", TableField.SORTED_COUNT)
+        code.set("%table", TableRecord.sorted, ordered, "ptr")
+        code.set("%table", TableRecord.sorted_count, count)
 
 
 def check_overlap() -> Function:
     code = function("check_overlap", "ptr %table, i64 %count")
-    spans = code.read("ptr", "%table", TableField.SPANS)
+    spans = code.get("%table", TableRecord.spans, "ptr")
     _sort_written(code, spans)
     ordered, total = (
-        code.read("ptr", "%table", TableField.SORTED),
-        code.read("i64", "%table", TableField.SORTED_COUNT),
+        code.get("%table", TableRecord.sorted, "ptr"),
+        code.get("%table", TableRecord.sorted_count),
     )
     code.give_back(code.integer("icmp eq", total, 0), "i64 0")
     with code.loop(0, "%count") as index:
@@ -127,7 +127,7 @@ def check_overlap() -> Function:
 
 
 def overlap_verdict(code: Function, check: str, table: str, cursor: str) -> str:
-    places = code.read("ptr", cursor), code.read("ptr", table, TableField.SPANS)
+    places = code.read("ptr", cursor), code.get(table, TableRecord.spans, "ptr")
     count = code.integer(
         "lshr", code.integer("sub", *(code.let(f"ptrtoint ptr {x} to i64") for x in places)), 4
     )

@@ -3,6 +3,9 @@
 It trusts nothing from the step before: each object is found afresh, and compared with its watch.
 """
 
+import ctypes
+from typing import Any
+
 from hoststep._backends.llvm_text import Function
 from hoststep._probe.native.hints import leave_hints, leave_state_hints
 from hoststep._probe.native.objects import (
@@ -21,8 +24,8 @@ from hoststep._probe.native.objects import (
 )
 from hoststep._probe.records import (
     Role,
-    SlotField,
-    WatchField,
+    SlotRecord,
+    WatchRecord,
 )
 
 _GRAD = "grad"
@@ -58,8 +61,8 @@ def check_tensor(offsets: Offsets) -> Function:
     """Writes the tensor's address if it fits its watch."""
     code = function("check_tensor", "ptr %watch, ptr %tensor, ptr %address")
 
-    def expect(found: str, field: WatchField, type: str = "i64") -> None:
-        wanted = code.read("i64", "%watch", field)
+    def expect(found: str, field: Any, type: str = "i64") -> None:
+        wanted = code.get("%watch", field)
         found = found if type == "i64" else code.let(f"sext {type} {found} to i64")
         require(code, code.integer("icmp eq", found, wanted))
 
@@ -69,27 +72,25 @@ def check_tensor(offsets: Offsets) -> Function:
             require(code, code.integer("icmp eq", *pair))
 
     code.give_back(same(code, "%tensor", "null"), f"i64 {DIFFERS}")
-    expect(code.read("i64", "%tensor", offsets.type_in_object), WatchField.CLASS)
+    expect(code.read("i64", "%tensor", offsets.type_in_object), WatchRecord.kind)
     shim = Shim(code, "%tensor", offsets)
-    expect(shim.keys, WatchField.DISPATCH_KEYS)
-    expect(shim.ask("dtype", "i32"), WatchField.DTYPE, "i32")
-    with code.when(
-        code.integer("icmp sge", code.read("i64", "%watch", WatchField.DEVICE_INDEX), 0)
-    ):
-        expect(shim.ask("device_index", "i32"), WatchField.DEVICE_INDEX, "i32")
-    dimensions, shape = shim.ask("dim"), code.read("ptr", "%watch", WatchField.SHAPE)
-    expect(dimensions, WatchField.DIMENSIONS)
+    expect(shim.keys, WatchRecord.dispatch_keys)
+    expect(shim.ask("dtype", "i32"), WatchRecord.dtype, "i32")
+    with code.when(code.integer("icmp sge", code.get("%watch", WatchRecord.device_index), 0)):
+        expect(shim.ask("device_index", "i32"), WatchRecord.device_index, "i32")
+    dimensions, shape = shim.ask("dim"), code.get("%watch", WatchRecord.shape, "ptr")
+    expect(dimensions, WatchRecord.dimensions)
     strides = code.element("i64", shape, dimensions)
     expect_words(shim.ask("sizes", "ptr"), shape, dimensions)
     expect_words(shim.ask("strides", "ptr"), strides, dimensions)
-    extent = code.read("i64", "%watch", WatchField.EXTENT)
+    extent = code.get("%watch", WatchRecord.extent)
     code.write("i64", 0, "%address")
     with code.when(code.integer("icmp ne", extent, 0)):
-        item_size = code.read("i64", "%watch", WatchField.ITEM_SIZE)
+        item_size = code.get("%watch", WatchRecord.item_size)
         code.write("i64", shim.backed_address(extent, item_size), "%address")
         content, length = (
             code.element("i64", strides, dimensions),
-            code.read("i64", "%watch", WatchField.CONTENT_LENGTH),
+            code.get("%watch", WatchRecord.content_length),
         )
         expect_words(code.read("ptr", "%address"), content, length)
     code.ending = f"ret i64 {FITS}"
@@ -102,12 +103,12 @@ def check_slot(offsets: Offsets) -> Function:
         "check_slot", "ptr %slot, ptr %states, ptr %given, ptr %held, ptr %written, ptr %cursor"
     )
     weight, count = (
-        code.read("ptr", "%slot", SlotField.WEIGHT),
-        code.read("i64", "%slot", SlotField.WATCH_COUNT),
+        code.get("%slot", SlotRecord.weight, "ptr"),
+        code.get("%slot", SlotRecord.watch_count),
     )
     grad, state = code.variable("ptr", "null"), code.variable("ptr", "null")
     searching = same(code, "%given", known(None))
-    length = code.read("i64", "%slot", SlotField.STATE_LENGTH)
+    length = code.get("%slot", SlotRecord.state_length)
     with code.when(searching):
         code.give_back(same(code, "%states", known(None)), f"i64 {ABSENT}")
         found = c_call(code, "ptr", "PyObject_GetAttr", weight, known(_GRAD))
@@ -119,30 +120,30 @@ def check_slot(offsets: Offsets) -> Function:
         code.write("ptr", found, grad)
         require(code, code.integer("icmp ne", length, 0))
         # A tensor's hash is its id, but asking for it would run Python code.
-        known_hash = ("i64", code.read("i64", "%slot", SlotField.WEIGHT))
+        known_hash = ("i64", code.get("%slot", SlotRecord.weight))
         found = code.call(
             "ptr", "_PyDict_GetItem_KnownHash", ("ptr", "%states"), ("ptr", weight), known_hash
         )
         code.give_back(same(code, found, "null"), f"i64 {DIFFERS}")
         code.write("ptr", found, state)
-    watches = code.read("ptr", "%slot", SlotField.WATCHES)
+    watches = code.get("%slot", SlotRecord.watches, "ptr")
     code.give_back(same(code, watches, "null"), f"i64 {DIFFERS}")
     with code.when(code.let(f"xor i1 {searching}, true")):
         require(code, code.integer("icmp eq", c_call(code, "i64", "PyTuple_Size", "%given"), count))
     with code.loop(0, count) as index:
-        watch = code.element(f"[{len(WatchField)} x i64]", watches, index)
+        watch = code.element(f"[{ctypes.sizeof(WatchRecord)} x i8]", watches, index)
         is_grad = code.integer("icmp eq", index, 1)
         tensor = code.variable("ptr", code.choose(is_grad, code.read("ptr", grad), weight, "ptr"))
         with code.when(code.both(searching, code.integer("icmp sgt", index, 1))):
-            key = code.read("ptr", watch, WatchField.KEY)
+            key = code.get(watch, WatchRecord.key, "ptr")
             code.write(
                 "ptr", c_call(code, "ptr", "PyDict_GetItem", code.read("ptr", state), key), tensor
             )
         with code.when(code.let(f"xor i1 {searching}, true")):
             code.write("ptr", item_of(code, "Tuple", "%given", index), tensor)
-        found, role = code.read("ptr", tensor), code.read("i64", watch, WatchField.ROLE)
-        addresses = code.read("ptr", "%slot", SlotField.ADDRESSES)
-        place = code.element("i64", addresses, code.read("i64", watch, WatchField.PLACE))
+        found, role = code.read("ptr", tensor), code.get(watch, WatchRecord.role)
+        addresses = code.get("%slot", SlotRecord.addresses, "ptr")
+        place = code.element("i64", addresses, code.get(watch, WatchRecord.place))
         outcome = code.let(f"call i64 @check_tensor(ptr {watch}, ptr {found}, ptr {place})")
         require(code, code.integer("icmp eq", outcome, FITS))
         leave_hints(code, index, found, offsets)
@@ -151,16 +152,16 @@ def check_slot(offsets: Offsets) -> Function:
         )
         code.give_back(keep(code, keeper, found), f"i64 {FAILED}")
         address = code.read("i64", place)
-        extent = code.read("i64", watch, WatchField.EXTENT)
+        extent = code.get(watch, WatchRecord.extent)
         with code.when(code.integer("icmp ne", extent, 0)):
             span, end = code.read("ptr", "%cursor"), code.integer("add", address, extent)
             mark = code.choose(code.integer("icmp eq", role, Role.READ), 0, 1)
             code.write("i64", address, span)
             code.write("i64", code.integer("or", code.integer("shl", end, 1), mark), span, 1)
             code.write("ptr", code.element("i64", span, 2), "%cursor")
-    with code.loop(0, code.read("i64", "%slot", SlotField.LINK_WORDS), 2) as word:
-        link = code.element("i64", code.read("ptr", "%slot", SlotField.LINKS), word)
-        addresses = code.read("ptr", "%slot", SlotField.ADDRESSES)
+    with code.loop(0, code.get("%slot", SlotRecord.link_words), 2) as word:
+        link = code.element("i64", code.get("%slot", SlotRecord.links, "ptr"), word)
+        addresses = code.get("%slot", SlotRecord.addresses, "ptr")
         address = code.read("i64", addresses, code.read("i64", link))
         code.write("i64", address, code.read("ptr", link, 1))
     with code.when(searching):  # A key that has been added may hold a moment in another format.
