@@ -1,5 +1,6 @@
 """The kernels that the back ends' tests go through, and inputs for them."""
 
+import math
 import random
 from itertools import cycle, product
 
@@ -49,7 +50,9 @@ OPTIONS = {
     "coefficients": (0.01, 10.0),
     "ema_decay": 0.99,
 }
-FACTORS = {"grad.factor": 0.3, "clip.factor": 0.7}
+GRAD_FACTOR = 0.3
+UNIFORM = 0.7
+"""What every uniform buffer holds: a clip factor, and a gate that is open."""
 _CELLS = {"state.eta": 0.01, "state.mu": 0.5, "state.mu_product": 0.2}
 
 _UNCORRECTED_LAMB = Rule(deepspeed_rules.UncorrectedLamb, hoststep.Lamb._rule.states)
@@ -96,7 +99,9 @@ def update(name, dtype=F32, rounding="nearest", state=F32, grad_dtype=None, **op
 
 def _drawn(name, dtype, rounding, state, draw):
     """With the options that only add a load, a factor or a store drawn at random."""
-    flags = {flag: draw([False, True]) for flag in ("clipped", "averaged", "undo", "trade")}
+    flags = {
+        flag: draw([False, True]) for flag in ("clipped", "gated", "averaged", "undo", "trade")
+    }
     return update(
         name,
         dtype,
@@ -144,7 +149,9 @@ def every_kernel():
 
 SAMPLES = {
     "adamw": update("adamw"),
-    "amsgrad-bf16-int8": update("amsgrad", BF16, "compensated", INT8, undo=True, clipped=True),
+    "amsgrad-bf16-int8": update(
+        "amsgrad", BF16, "compensated", INT8, undo=True, clipped=True, gated=True
+    ),
     "adam-fp16-bf16": update("adam", F16, "compensated", BF16, grad_dtype=F32),
     "adam-fp64": update("adam", F64, state=F64, clipped=True, averaged=True),
     "adagrad-fp16-int8": update("adagrad", F16, "stochastic", INT8, copy_dtype=BF16),
@@ -165,15 +172,15 @@ OTHER_SAMPLES = {
 
 
 def named_numbers(step, lr=OPTIONS["lr"]):
-    """All that a formula can read, but for the factors."""
+    """All that a formula can read, but for the gradient's factor."""
     numbers = numbers_of(OPTIONS)
     numbers |= noise_scalars(2**63 + 2**31 + 5, step) | _CELLS
-    return numbers | {"lr": lr, "prescale": 0.3, "state.step": step - 1.0}
+    return numbers | {"lr": lr, "state.step": step - 1.0}
 
 
 def scalars(kernel, step, lr=OPTIONS["lr"]):
     """As the interpreter works them out."""
-    numbers = named_numbers(step, lr) | FACTORS
+    numbers = named_numbers(step, lr) | {"grad.factor": GRAD_FACTOR}
     return {source: work_out(formula_for(source), numbers) for source in kernel.scalars}
 
 
@@ -183,17 +190,22 @@ def set_scalars(row, numbers):
     return row
 
 
+def shape_of(kernel, buffer, shape):
+    if buffer in kernel.results:
+        return (1,)
+    return (buffer.length(math.prod(shape)),) if buffer.per_block or buffer.uniform else shape
+
+
 def fresh_tensors(kernel, shape):
     """Random weights and gradients, and zeros for the rest."""
-    count = torch.Size(shape).numel()
-    tensors = [
-        torch.zeros(buffer.length(count) if buffer.per_block else shape, dtype=buffer.dtype)
-        for buffer in kernel.buffers
-    ]
+    tensors = [torch.zeros(shape_of(kernel, b, shape), dtype=b.dtype) for b in kernel.buffers]
     tensors[0].normal_()
     tensors[1].normal_()
-    if tensors[-1].dtype is torch.bool:
-        tensors[-1].bernoulli_()
+    for buffer, tensor in zip(kernel.buffers, tensors, strict=True):
+        if buffer.dtype is torch.bool:
+            tensor.bernoulli_()
+        elif buffer.uniform:
+            tensor.fill_(UNIFORM)
     return tensors
 
 

@@ -124,7 +124,7 @@ def test_a_sum_covers_the_whole_tensor_before_any_store(runner):
     kernel = Kernel("centre", [x], {x: x.load() - tensor_sum(x.load()).to(F32)})
     before = torch.randint(-9, 10, (40_001,)).float()
     values = before.clone()
-    assert runner(kernel, [values]) == [sum(before.tolist())]
+    runner(kernel, [values])
     assert torch.equal(values, before - sum(before.tolist()))
 
 

@@ -9,7 +9,6 @@ import torch
 
 from hoststep._backends import Work, launch
 from hoststep._backends.cpu import jit
-from hoststep._backends.cpu.driver import RowField
 from hoststep._ir import Buffer, Kernel
 from hoststep._placement.binding import bind
 
@@ -48,7 +47,7 @@ def check_that_torchs_threads_work():
 
     buffer = Buffer("x", torch.float32)
     row = bind(Kernel("increment", [buffer], {buffer: buffer.load() + 1.0}), [tensor])
-    row._record[RowField.STORES_PASS] = jit.address_of(stand_in_for_the_kernel)
-    launch([row], Work.PASSES)
+    row.record.first_sweep = jit.address_of(stand_in_for_the_kernel)
+    launch([row], Work.KERNELS)
     helpers = workers - {threading.get_native_id()}
     assert len(workers) == 2 and helpers <= torchs, f"{workers} worked, and torch has {torchs}"

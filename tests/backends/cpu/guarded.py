@@ -46,10 +46,10 @@ def _run_guarded(name, shape, strided, at_end):
     kernel, tensors, checks = KERNELS[name], inputs(name, shape), []
     for slot, buffer in enumerate(kernel.buffers):
         strides = tensors[slot].stride()
-        if strided and not buffer.per_block and not buffer.streaming:
+        if strided and buffer in kernel.walked and not buffer.streaming:
             strides = (2, 2 * shape[0] + 1) if slot == 1 else (3 * shape[1] + 1, 3)
         alignment = 64 if buffer.streaming else 1
-        writable = buffer in kernel.stores
+        writable = buffer in kernel.stores or buffer in kernel.results
         tensors[slot], check = _guarded(tensors[slot], strides, at_end, alignment, writable)
         checks.append(check)
     assert_same_outcome(outcome(name, tensors), outcome(name, inputs(name, shape)))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from hoststep._backends import Row, Strides, Work, launch
+from hoststep._backends import Row, Work, launch
 from hoststep._backends.cpu import launch as cpu_launch
 from hoststep._backends.cpu import sweep
 from hoststep._formats import Nearest, ScaledBytes
@@ -14,11 +14,9 @@ from hoststep._ir import (
     F32,
     F64,
     I32,
-    Buffer,
     Kernel,
     constant,
     element_index,
-    line_max,
     line_sum,
     scalar,
     tensor_max,
@@ -26,26 +24,23 @@ from hoststep._ir import (
 )
 from hoststep._ir.interpreter import interpret
 from tests.backends.catalogue import assert_same_bits
+from tests.backends.cpu.reducing import (
+    LINES,
+    RESULTS,
+    SCALED_LINES,
+    SCALED_WHOLE,
+    SCALING,
+    SWITCH,
+    WHOLE,
+    X,
+    Y,
+    by_line,
+    of_whole,
+    results_of,
+    row_over,
+    spread,
+)
 
-X, Y, ROWS, COLUMNS = (Buffer(name, torch.float32) for name in ("x", "y", "rows", "columns"))
-RESULTS = [Buffer(f"result {number}", torch.float64) for number in range(4)]
-SWITCH = Buffer("switch", torch.float32, uniform=True)
-SCALED = X.load() * ROWS.load() * COLUMNS.load()
-
-
-def _by_line(buffers, term):
-    each = (reduce(term, along) for reduce in (line_sum, line_max) for along in ("width", "height"))
-    return Kernel("lines", [*buffers, *RESULTS], {}, dict(zip(RESULTS, each, strict=True)))
-
-
-def _whole(buffers, term):
-    results = dict(zip(RESULTS, (tensor_sum(term), tensor_max(term)), strict=False))
-    return Kernel("whole", [*buffers, *results], {}, results)
-
-
-LINES, WHOLE = _by_line([X], X.load()), _whole([X], X.load())
-SCALED_LINES, SCALED_WHOLE = (of([X, ROWS, COLUMNS], SCALED) for of in (_by_line, _whole))
-SCALING = Kernel("scaling", [X, ROWS, COLUMNS], {X: SCALED})
 SHAPES = [
     (1, 1, 1),
     (1, 8, 768),
@@ -90,37 +85,6 @@ def _expected(kernel, terms):
     return [torch.tensor(np.asarray(each)).flatten() for each in found]
 
 
-def _spread(*shape):
-    """Of so many sizes that any other order of adding gives other bits."""
-    return torch.randn(shape) * 2.0 ** torch.randint(-20, 20, shape)
-
-
-def _row(kernel, shape, tensors, **options):
-    """Walks `shape` in order. Gives the row and its results, which start as rubbish."""
-    planes, height, width = shape
-    lengths = {"width": planes * height, "height": planes * width, None: 1}
-    results = [torch.full((lengths[v.attr],), 7.0).double() for v in kernel.results.values()]
-    tensors = [*tensors, *results]
-    of_buffers = tuple(
-        tensor.expand(shape).stride()[::-1]
-        if buffer in kernel.walked and not tensor.expand(shape).is_contiguous()
-        else None
-        for buffer, tensor in zip(kernel.buffers, tensors, strict=True)
-    )
-    strides = Strides(shape[::-1], of_buffers) if any(of_buffers) else None
-    device = torch.device("cpu")
-    row = Row(kernel, math.prod(shape), strides, device, plane=shape[1:], planes=planes, **options)
-    for place, tensor in enumerate(tensors):
-        row.addresses[place] = tensor.data_ptr()
-    return row, results
-
-
-def _run(kernel, shape, tensors, **options):
-    row, results = _row(kernel, shape, tensors, **options)
-    launch([row], Work.KERNELS)
-    return results
-
-
 def _assert_all(actual, expected, name=""):
     for place, pair in enumerate(zip(actual, expected, strict=True)):
         assert_same_bits(*pair, f"{name} {place}")
@@ -130,14 +94,14 @@ def _assert_all(actual, expected, name=""):
 def cases():
     torch.manual_seed(0)
     empty = [(1, 0, 5), (2, 4, 0), (0, 3, 3), (0, 0, 5)]
-    tensors = [_spread(*shape) for shape in [*empty, *SHAPES]]
+    tensors = [spread(*shape) for shape in [*empty, *SHAPES]]
     return [(kernel, x, _expected(kernel, x)) for x in tensors for kernel in (LINES, WHOLE)]
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_the_fixed_order_in_one_launch(cases, threads, target, monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", str(threads))
-    rows = [_row(kernel, x.shape, [x]) for kernel, x, _ in cases]
+    rows = [row_over(kernel, x.shape, [x]) for kernel, x, _ in cases]
     launch([row for row, _ in rows], Work.KERNELS)
     for (_, results), (kernel, x, expected) in zip(rows, cases, strict=True):
         _assert_all(results, expected, f"{kernel} of {x.shape}")
@@ -160,8 +124,8 @@ def test_the_order_shows_in_these_inputs(cases):
 
 def test_rows_wait_for_room_for_their_partials(monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "2")
-    tensors = [_spread(*shape) for shape in [(1, 3000, 20), (4, 2, 2), (3, 520, 17), (1, 257, 20)]]
-    rows = [_row(LINES, x.shape, [x]) for x in tensors]
+    tensors = [spread(*shape) for shape in [(1, 3000, 20), (4, 2, 2), (3, 520, 17), (1, 257, 20)]]
+    rows = [row_over(LINES, x.shape, [x]) for x in tensors]
     monkeypatch.setattr(cpu_launch.workshop().record, "partial_room", 100)
     launch([row for row, _ in rows], Work.KERNELS)
     for (_, results), x in zip(rows, tensors, strict=True):
@@ -173,20 +137,20 @@ def test_one_direction_alone(along):
     term = X.load().to(F64)
     kernel = Kernel(along, [X, RESULTS[0]], {}, {RESULTS[0]: line_sum(term * term, along)})
     for shape in SHAPES[:-1]:
-        x = _spread(*shape)
+        x = spread(*shape)
         expected = _expected(LINES, x.double() ** 2)[along == "height"]
-        _assert_all(_run(kernel, shape, [x]), [expected], shape)
+        _assert_all(results_of(kernel, shape, [x]), [expected], shape)
 
 
 @pytest.mark.parametrize("width", [3, 16, 8200])
 def test_maxima_keep_nan_and_order_zeros(width, target):
     x = torch.full((1, 4, width), -0.0)
     x[0, 1, 1], x[0, 2, -1], x[0, 3] = 0.0, math.nan, -math.inf
-    _, _, across, down = _run(LINES, x.shape, [x])
+    _, _, across, down = results_of(LINES, x.shape, [x])
     assert_same_bits(across, torch.tensor([-0.0, 0.0, math.nan, -math.inf]).double())
     assert_same_bits(down, torch.tensor([-0.0, 0.0, *[-0.0] * (width - 3), math.nan]).double())
     for line, largest in zip(x[0], across, strict=True):
-        assert_same_bits(_run(WHOLE, (1, 1, width), [line])[1], largest)
+        assert_same_bits(results_of(WHOLE, (1, 1, width), [line])[1], largest)
 
 
 @pytest.mark.parametrize("layout", ["dense", "gaps", "transposed"])
@@ -194,22 +158,24 @@ def test_values_by_row_and_column(layout, target):
     for shape in [*SHAPES[1:-1], (3, 70, 48)]:
         planes, height, width = shape
         x = {
-            "dense": _spread(*shape),
-            "gaps": _spread(planes, height + 1, width + 3)[:, 1:, 3:],
-            "transposed": _spread(planes, width, height).mT,
+            "dense": spread(*shape),
+            "gaps": spread(planes, height + 1, width + 3)[:, 1:, 3:],
+            "transposed": spread(planes, width, height).mT,
         }[layout]
         tensors = x, torch.randn(planes, height, 1), torch.randn(planes, 1, width)
         terms = x * tensors[1] * tensors[2]
         for kernel in SCALED_LINES, SCALED_WHOLE:
-            _assert_all(_run(kernel, shape, tensors), _expected(kernel, terms), f"{kernel} {shape}")
-        _run(SCALING, shape, tensors)
+            _assert_all(
+                results_of(kernel, shape, tensors), _expected(kernel, terms), f"{kernel} {shape}"
+            )
+        results_of(SCALING, shape, tensors)
         assert_same_bits(x, terms, shape)
 
 
 @pytest.mark.parametrize("kernel", [SCALED_LINES, SCALED_WHOLE, SCALING])
 def test_values_by_row_and_column_are_read_in_place(kernel):
     tensors = torch.ones(1, 5, 768), torch.ones(5, 1), torch.ones(768)
-    assert sweep.steps_in_place(_row(kernel, (1, 5, 768), tensors)[0]) == ((1, 0), (2, 1))
+    assert sweep.steps_in_place(row_over(kernel, (1, 5, 768), tensors)[0]) == ((1, 0), (2, 1))
 
 
 @pytest.mark.parametrize("shape", [(2, 300, 50), (700, 3, 3), (1, 2, 8300)])
@@ -217,12 +183,12 @@ def test_lines_of_blocks_and_indices(shape, target):
     format, count = ScaledBytes(signed=True), math.prod(shape)
     buffers = format.buffers("x")
     term = format.read("x") + element_index().to(F32)
-    tensors = torch.randint(-126, 127, shape, dtype=torch.int8), _spread(-(-count // 128)).abs()
+    tensors = torch.randint(-126, 127, shape, dtype=torch.int8), spread(-(-count // 128)).abs()
     named = {b.name: t.flatten() for b, t in zip(buffers, tensors, strict=True)}
     terms = named["y"] = torch.empty(count)
     interpret(Kernel("decode", [*buffers, Y], {Y: term}), named, {}, first_index=5)
-    for kernel in _by_line(buffers, term), _whole(buffers, term):
-        results = _run(kernel, shape, tensors, first_index=5)
+    for kernel in by_line(buffers, term), of_whole(buffers, term):
+        results = results_of(kernel, shape, tensors, first_index=5)
         _assert_all(results, _expected(kernel, terms.view(shape)))
 
 
@@ -258,7 +224,7 @@ def test_a_gate_stops_stores_but_not_results(name, step):
         expected = {key: tensor.clone() for key, tensor in named.items()}
         expected |= {buffer.name: torch.empty(1).double() for buffer in kernel.results}
         interpret(kernel, expected, {"limit": 1.0})
-        row, results = _row(kernel, shape, named.values())
+        row, results = row_over(kernel, shape, named.values())
         row.scalars[1] = 1.0
         launch([row], Work.KERNELS)
         _assert_all([*named.values(), *results], expected.values())
@@ -268,8 +234,8 @@ def test_a_gate_stops_stores_but_not_results(name, step):
 def test_rows_share_scalars_and_leave_unused_buffers_alone():
     kernel = Kernel("fill", [X, Y], {X: scalar("b", F32)}, scalars=["a", "b"])
     tensors, nowhere = [torch.zeros(3), torch.zeros(3)], torch.empty(0)
-    first, _ = _row(kernel, (1, 1, 3), [tensors[0], nowhere])
-    second, _ = _row(kernel, (1, 1, 3), [tensors[1], nowhere], scalars=first.scalars)
+    first, _ = row_over(kernel, (1, 1, 3), [tensors[0], nowhere])
+    second, _ = row_over(kernel, (1, 1, 3), [tensors[1], nowhere], scalars=first.scalars)
     first.scalars[1] = 4.0
     launch([first, second], Work.KERNELS)
     assert torch.cat(tensors).tolist() == [4.0] * 6
@@ -280,7 +246,7 @@ def test_a_deep_graph_compiles():
     for _ in range(1500):
         value = value + 1.0
     kernel, x, y = Kernel("deep", [X], {X: value}), torch.zeros(9), torch.zeros(9)
-    _run(kernel, (1, 1, 9), [x])
+    results_of(kernel, (1, 1, 9), [x])
     interpret(kernel, {"x": y}, {})
     assert x.tolist() == y.tolist() == [1500.0] * 9
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hoststep._backends import Work, launch
+from hoststep._backends.cpu import carrying
 from tests.backends.catalogue import set_scalars
 from tests.backends.cpu.workload import (
     KERNELS,
@@ -22,8 +23,8 @@ every_kernel = pytest.mark.parametrize("name", KERNELS)
 every_format = pytest.mark.parametrize("name", OF_EVERY_FORMAT)
 
 
-def _rows(name, each, **options):
-    return [set_scalars(row_of(KERNELS[name], t, **options), scalars_of(name)) for t in each]
+def _row(name, tensors):
+    return set_scalars(row_of(KERNELS[name], tensors), scalars_of(name))
 
 
 @every_kernel
@@ -39,11 +40,9 @@ def test_every_target_and_thread_count(name, target, monkeypatch):
 
 @every_kernel
 def test_the_interpreter_agrees(name):
-    *tensors, sums = outcome(name)
-    assert_same_outcome(tensors, interpreted(name)[:-1])
-    # The interpreter adds in another order.
-    torch.testing.assert_close(sums, interpreted(name)[-1], rtol=1e-12, atol=0)
-    assert sums.isfinite().all()
+    tensors = outcome(name)
+    assert_same_outcome(tensors, interpreted(name))
+    assert all(tensors[KERNELS[name].buffers.index(b)].isfinite() for b in KERNELS[name].results)
     assert tensors[0].isfinite().float().mean() > 0.8
 
 
@@ -51,11 +50,20 @@ def test_the_interpreter_agrees(name):
 def test_gaps_and_transposed_gradients(name, target):
     tensors = inputs(name)
     for slot, buffer in enumerate(KERNELS[name].buffers):
-        if slot == 1:
-            tensors[1] = tensors[1].T.contiguous().T
-        elif not buffer.per_block and not buffer.streaming:
-            tensors[slot] = tensors[slot].repeat_interleave(2 + slot, 1)[:, :: 2 + slot]
+        if buffer in KERNELS[name].walked and not buffer.streaming:
+            apart = tensors[slot].repeat_interleave(2 + slot, 1)[:, :: 2 + slot]
+            tensors[slot] = tensors[1].T.contiguous().T if slot == 1 else apart
     assert_same_outcome(outcome(name, tensors), outcome(name))
+
+
+@pytest.mark.parametrize("name", ["adamw", "amsgrad-bf16-int8", "lion-fp16", "lamb-fp16-bf16"])
+def test_gaps_between_lines(name):
+    for shape in (70, 256), (500, 48), (37, 1013):
+        tensors = inputs(name, shape)
+        for slot, buffer in enumerate(KERNELS[name].buffers):
+            if buffer in KERNELS[name].walked and not buffer.streaming:
+                tensors[slot] = torch.nn.functional.pad(tensors[slot], (slot + 1, 0))[:, slot + 1 :]
+        assert_same_outcome(outcome(name, tensors), outcome(name, inputs(name, shape)))
 
 
 @every_format
@@ -63,23 +71,25 @@ def test_many_tensors_in_one_launch(name, monkeypatch):
     monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "3")
     shapes = [(length,) for length in (0, 1, 8192, 0, 0, 15, 150_001, 129, 8193, 70_000, 0)]
     each = [inputs(name, shape) for shape in shapes]
-    rows = _rows(name, each)
-    launch(rows, Work.PASSES)
-    for tensors, row, shape in zip(each, rows, shapes, strict=True):
-        together = [*tensors, torch.tensor(row.sums.tolist(), dtype=torch.float64)]
-        assert_same_outcome(together, outcome(name, inputs(name, shape)))
+    launch([_row(name, tensors) for tensors in each], Work.KERNELS)
+    for tensors, shape in zip(each, shapes, strict=True):
+        assert_same_outcome(tensors, outcome(name, inputs(name, shape)))
+
+
+def test_kernels_of_every_kind_in_one_launch(monkeypatch):
+    monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "2")
+    jobs = [(name, (length,)) for length in (70_001, 0, 300) for name in OF_EVERY_FORMAT]
+    each = [inputs(*job) for job in jobs]
+    launch([_row(job[0], tensors) for job, tensors in zip(jobs, each, strict=True)], Work.KERNELS)
+    for job, tensors in zip(jobs, each, strict=True):
+        assert_same_outcome(tensors, outcome(job[0], inputs(*job)))
 
 
 @pytest.mark.parametrize("name", ["lamb", "lamb-fp16-bf16"])
-def test_a_collective_between_the_passes(name):
-    shapes = [(4_200_001,), (1001,), (300_000,)] if name == "lamb" else [(1001,), (300_000,)]
-    apart, together = ([inputs(name, shape) for shape in shapes] for _ in range(2))
-    rows = _rows(name, apart, apart=True)
-    launch(rows, Work.SUMS)
-    launch(rows, Work.STORES)
-    launch(_rows(name, together), Work.PASSES)
-    for first, second in zip(apart, together, strict=True):
-        assert_same_outcome(first, second)
+def test_a_tensor_too_large_to_carry_a_value_between_its_sweeps(name, monkeypatch):
+    carried = outcome(name)
+    monkeypatch.setattr(carrying, "MOST_CHUNKS", 1)
+    assert_same_outcome(outcome(name), carried)
 
 
 def test_launches_from_several_threads_at_once():

@@ -153,14 +153,15 @@ def test_every_threads_float_mode_is_ignored_and_restored(monkeypatch, target, n
 
     shape = (400_001,)
     expected, tensors = outcome(name, inputs(name, shape)), inputs(name, shape)
-    numbers, results = scalars_of(name), []
+    numbers = scalars_of(name)
     copies = [[tensor.clone() for tensor in tensors] for _ in range(6)]
     try:
         _on_the_pool(lambda: set_mode(True), 2)
         assert all(_on_the_pool(is_hostile, 2))
-        results += [run(KERNELS[name], copy, numbers) for copy in copies]
+        for copy in copies:
+            run(KERNELS[name], copy, numbers)
         assert all(_on_the_pool(is_hostile, 2))
     finally:
         _on_the_pool(lambda: set_mode(False), 2)
-    for copy, sums in zip(copies, results, strict=True):
-        assert_same_outcome([*copy, torch.tensor(sums, dtype=torch.float64)], expected)
+    for copy in copies:
+        assert_same_outcome(copy, expected)

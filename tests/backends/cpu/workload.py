@@ -18,12 +18,14 @@ from hoststep._placement.binding import bind, run_once
 from tests.backends.catalogue import (
     BF16,
     F16,
-    FACTORS,
+    GRAD_FACTOR,
     OTHER_SAMPLES,
     SAMPLES,
+    UNIFORM,
     assert_same_bits,
     named_numbers,
     scalars,
+    shape_of,
     update,
 )
 
@@ -32,9 +34,9 @@ SHAPE = (37, 1013)  # Several chunks, then part of a block, then part of a vecto
 _NEVER_NEGATIVE = ("_sq", "sum", "square_avg", "acc_delta", "exp_inf", "step_size")
 
 _UPDATES = SAMPLES | {
-    "lamb-fp16-bf16": update("lamb", F16, "compensated", BF16, undo=True, clipped=True),
+    "lamb-fp16-bf16": update("lamb", F16, "compensated", BF16, undo=True, clipped=True, gated=True),
 }
-KERNELS = {name: update_kernel(options) for name, options in _UPDATES.items()}
+KERNELS = {name: update_kernel(options, sums=True) for name, options in _UPDATES.items()}
 KERNELS["norm-fp16"] = square_sum_kernel(F16)
 KERNELS["norm-fp64"] = square_sum_kernel(torch.float64)
 OF_EVERY_FORMAT = list(KERNELS)
@@ -48,6 +50,8 @@ def scalars_of(name):
 
 
 def _random(buffer, length, finite, generator):
+    if buffer.uniform:
+        return torch.tensor([UNIFORM])
     if buffer.dtype is torch.bool:
         return torch.randint(2, (length,), generator=generator)
     if not buffer.dtype.is_floating_point:
@@ -71,11 +75,12 @@ def _random(buffer, length, finite, generator):
 def inputs(name, shape=SHAPE):
     """With zeros and subnormals; and infinities and NaN, unless they would fill a whole sum."""
     kernel, generator = KERNELS[name], torch.Generator().manual_seed(0)
+    shapes = {buffer: shape_of(kernel, buffer, shape) for buffer in kernel.buffers}
     return [
-        _random(buffer, buffer.length(math.prod(shape)), bool(kernel.sums), generator)
+        _random(buffer, math.prod(own), bool(kernel.reductions), generator)
         .to(buffer.dtype)
-        .view(buffer.length(math.prod(shape)) if buffer.per_block else shape)
-        for buffer in kernel.buffers
+        .view(own)
+        for buffer, own in shapes.items()
     ]
 
 
@@ -84,8 +89,8 @@ def row_of(kernel, tensors, **options):
 
 
 def run(kernel, tensors, numbers=None):
-    """Runs the compiled kernel in place, and returns its sums."""
-    return run_once(row_of(kernel, tensors), numbers or {})
+    """Runs the compiled kernel in place."""
+    run_once(row_of(kernel, tensors), numbers or {})
 
 
 def run_with_formulas(kernel, tensors, count):
@@ -96,8 +101,7 @@ def run_with_formulas(kernel, tensors, count):
     formulas = Formulas(tuple(named), (), results, cells, constant(0, F64))
     row = row_of(kernel, tensors, numbers=Numbers(formulas, array("d", named.values()), array("d")))
     row.addresses[len(tensors)] = count.data_ptr()
-    assert not launch([row], Work.STEP, tuple(FACTORS.values()))
-    return row.sums.tolist()
+    assert not launch([row], Work.STEP, GRAD_FACTOR)
 
 
 def stepped(name, tensors=None):
@@ -108,14 +112,14 @@ def stepped(name, tensors=None):
 
 def run_interpreted(kernel, tensors, numbers=None):
     by_name = {b.name: t.view(-1) for b, t in zip(kernel.buffers, tensors, strict=True)}
-    return interpret(kernel, by_name, numbers or {}, ORDINAL, FIRST_INDEX)
+    interpret(kernel, by_name, numbers or {}, ORDINAL, FIRST_INDEX)
 
 
 def outcome(name, tensors=None, runner=run):
-    """The tensors after a step, and then the sums."""
+    """The tensors after a step, its results among them."""
     tensors = tensors or inputs(name)
-    sums = runner(KERNELS[name], tensors, scalars_of(name))
-    return [*tensors, torch.tensor(sums, dtype=torch.float64)]
+    runner(KERNELS[name], tensors, scalars_of(name))
+    return tensors
 
 
 @cache
