@@ -64,8 +64,9 @@ class Buffer:
 class Kernel:
     """Takes its reductions, then makes its stores, which may use the tensor's reductions.
 
-    Every load sees the buffer as it was before the kernel ran. A per-block buffer takes only
-    values that are the same throughout a block.
+    Every load sees the buffer as it was before the kernel ran. Two buffers may be the same memory
+    only if what is stored to one is computed from the other. A per-block buffer takes only values
+    that are the same throughout a block.
     """
 
     def __init__(

@@ -4,15 +4,30 @@
 "stores" makes the rest, and reads the whole tensor's reductions from there.
 """
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable
 from functools import cache, partial, reduce
 
 from hoststep._backends.cpu import carrying, jit, lines, reductions
+from hoststep._backends.cpu.pipeline import Pipeline
 from hoststep._backends.cpu.sweep import PARAMETERS, Elements, Steps, Sweep, inputs_of
 from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Function, module
-from hoststep._ir import BLOCK, BOOL, I32, SUM_LANES, Kernel, Value, reachable
+from hoststep._ir import (
+    BLOCK,
+    BOOL,
+    I32,
+    SUM_LANES,
+    TENSOR_REDUCTIONS,
+    Kernel,
+    Value,
+    constant,
+    reachable,
+    select,
+    walk,
+)
+
+_LAG = 32
+"""Elements by which a stage follows the one before it."""
 
 
 def _is_from_bytes(value: Value) -> bool:
@@ -40,134 +55,128 @@ def _summing(kernel: Kernel, target: Target, steps: Steps, storing: bool) -> Fun
     return code
 
 
+def _is_slow(value: Value) -> bool:
+    return value.op in ("sqrt", "div")
+
+
+def _assuming_false(bets: Iterable[Value], roots: list[Value]) -> dict[Value, Value]:
+    """What each value comes to if none of `bets` is true."""
+    false = constant(False, BOOL)
+    simpler = {total: total for total in reachable(roots, *TENSOR_REDUCTIONS)}
+    simpler |= dict.fromkeys(bets, false)
+    for value in walk(roots, simpler.__contains__):
+        arguments = tuple(simpler[argument] for argument in value.args)
+        if value.op == "select" and arguments[0] is false:
+            simpler[value] = arguments[2]
+        elif value.op == "and" and false in arguments:
+            simpler[value] = false
+        else:
+            simpler[value] = Value(value.op, value.type, arguments, value.attr)
+    return simpler
+
+
+def _as_a_limit(condition: Value) -> tuple[Value, Value]:
+    """An I32, and what it exceeds where `condition` holds. A block_max may watch the same one."""
+    if condition.op == "above_unsigned" and not inputs_of(condition.args[1]):
+        return condition.args[0], condition.args[1]
+    return select(condition, constant(1, I32), 0), constant(0, I32)
+
+
+class _Largest:
+    """The running maxima of I32s, as unsigned numbers."""
+
+    def __init__(self, code: Function, terms: Iterable[Value], width: int) -> None:
+        self._code, self._width, self._type = code, width, f"<{width} x i32>"
+        self._slots = {
+            t: code.variable(self._type, "zeroinitializer") for t in dict.fromkeys(terms)
+        }
+
+    def take(self, lanes: Elements) -> None:
+        """A single element goes to the first lane."""
+        code, type = self._code, lanes.type(I32)
+        name = "llvm.umax." + (f"v{lanes.width}i32" if lanes.width > 1 else "i32")
+        for term, slot in self._slots.items():
+            larger = code.call(type, name, (type, code.read(type, slot)), (type, lanes[term]))
+            code.write(type, larger, slot)
+
+    def of(self, term: Value) -> str:
+        lanes = self._type, self._code.read(self._type, self._slots[term])
+        return self._code.call("i32", f"llvm.vector.reduce.umax.v{self._width}i32", lanes)
+
+
 class _Storing(Sweep):
     def __init__(self, kernel: Kernel, target: Target, steps: Steps) -> None:
         super().__init__("stores", kernel, target, steps, kernel.stores.values())
         self.code.give_back(self.code.let(f"xor i1 {self.gate()}, true"), "void")
         for slot, total in enumerate(kernel.reductions):
             self.shared[total] = self.code.read("double", "%sums", slot)
-        self.per_element = [buffer for buffer in kernel.stores if not buffer.per_block]
+        self.per_element = {b: value for b, value in kernel.stores.items() if not b.per_block}
         self.blocks(self._block_with_maxima if kernel.maxima else self._plain_block)
         self.finish()
 
+    def _plain_block(self, start: str, stop: str) -> None:
+        code = self.code
+        streamed = [buffer for buffer in self.per_element if buffer.streaming]
+        width = max([self.target.width, *(CACHE_LINE // b.dtype.itemsize for b in streamed)])
+        pipeline, lag = Pipeline(self, self.per_element, _is_slow), max(_LAG, width)
+        all_lags = lag * (pipeline.stages - 1)
+        pipeline.make_rings(all_lags + width)
+        in_vectors = code.integer("and", code.integer("sub", stop, start), -width)
+        with code.loop(0, code.integer("add", in_vectors, all_lags), width) as front:
+            for stage in range(pipeline.stages):
+                position = code.integer("sub", front, stage * lag)
+                with code.when(code.integer("icmp ult", position, in_vectors)):
+                    pipeline.run(stage, start, position, width)
+        with code.loop(code.integer("add", start, in_vectors), stop) as index:
+            self.store(Elements(self, index, 1), self.per_element)
+        self._store_per_block(start)
+
     def _block_with_maxima(self, start: str, stop: str) -> None:
-        """The plain loops take a short block, and what is left of one after a lost bet."""
-        code, width = self.code, self.target.width
-        resume = code.variable("i64", start)
+        """Plain loops take a short block, and one in which something rare happens."""
+        code, is_left = self.code, self.code.variable("i1", "true")
         maxima = {peak: code.variable("i32") for peak in self.kernel.maxima}
         with code.when(code.integer("icmp eq", code.integer("sub", stop, start), BLOCK)):
-            self._store_while_ordinary(start, resume, maxima)
-        rest = code.read("i64", resume)
-        with code.when(code.integer("icmp ne", rest, stop)):
-            with code.when(code.integer("icmp eq", rest, start)):
-                running = self._start_maxima()
-                self.span(start, stop, width, partial(self._raise_maxima, running))
-                self._finish_maxima(running, maxima)
-            self.shared |= {peak: code.read("i32", slot) for peak, slot in maxima.items()}
-            self._store_span(rest, stop)
+            self._store_if_ordinary(start, maxima, is_left)
+        with code.when(code.read("i1", is_left)):
+            running = _Largest(code, [peak.args[0] for peak in maxima], self.target.width)
+            self.span(start, stop, self.target.width, running.take)
+            for peak, slot in maxima.items():
+                self.shared[peak] = running.of(peak.args[0])
+                code.write("i32", self.shared[peak], slot)
+            self.span(start, stop, self.target.width, partial(self.store, buffers=self.per_element))
         self.shared |= {peak: code.read("i32", slot) for peak, slot in maxima.items()}
         self._store_per_block(start)
 
-    def _plain_block(self, start: str, stop: str) -> None:
-        self._store_span(start, stop)
-        self._store_per_block(start)
+    def _store_if_ordinary(self, start: str, maxima: dict[Value, str], is_left: str) -> None:
+        """Bets that nothing rare bears on the maxima, and checks that before it stores."""
+        code, width = self.code, self.target.block_width
+        bets = reachable(maxima, "rarely")
+        simpler = _assuming_false(bets, [*self.kernel.stores.values(), *(b.args[0] for b in bets)])
+        stores = {buffer: simpler[value] for buffer, value in self.per_element.items()}
+        conditions = [simpler[bet.args[0]] for bet in bets]
+        limits = [_as_a_limit(each) for each in conditions if not _is_from_bytes(each)]
+        terms = [*(simpler[peak].args[0] for peak in maxima), *(value for value, _ in limits)]
+        # Roots are taken early too, while the divider is idle.
+        roots = [r for r in reachable(stores.values(), "sqrt") if not reachable([r], "block_max")]
+        pipeline = Pipeline(self, stores, first=[*terms, *roots])
+        pipeline.make_rings(BLOCK)
 
-    def _store_span(self, start: str, stop: str) -> None:
-        streamed = [b for b in self.per_element if b.streaming and not self.kernel.maxima]
-        width = max([self.target.width, *(CACHE_LINE // b.dtype.itemsize for b in streamed)])
-        self.span(start, stop, width, lambda lanes: self.store(lanes, self.per_element))
-
-    def _store_while_ordinary(self, start: str, resume: str, maxima: dict[Value, str]) -> None:
-        """Stores a whole block and advances `resume`, up to where something rare happens.
-
-        It is unrolled, so that what waits for the block's maxima is not computed twice. Bets on
-        which the maxima rest are checked before any store, and the others before each pair's.
-        """
-        code, width = self.code, self.target.width
-        bets = reachable(self.kernel.stores.values(), "rarely")
-        early = reachable(self.kernel.maxima, "rarely")
-        late = [bet for bet in bets if bet not in early]
-        vectors = [Elements(self, start, width, offset) for offset in range(0, BLOCK, width)]
-        running = self._start_maxima()
-        for lanes in vectors:
-            lanes.assume_false(bets)
-            self._raise_maxima(running, lanes)
-            self._take_roots(lanes)
-        self._finish_maxima(running, maxima)
-        with ExitStack() as ordinary:
-            ordinary.enter_context(code.when(self._never(early, vectors)))
-            for first, second in zip(vectors[::2], vectors[1::2], strict=True):
-                self.prefetch(start, first.offset)
-                self.prefetch(start, second.offset)
-                ordinary.enter_context(code.when(self._never(late, [first, second])))
-                self._store_pair(first, second)
-                code.write("i64", code.integer("add", second.index, width), resume)
-
-    def _take_roots(self, lanes: Elements) -> None:
-        """Now, while the divider is idle. Without the store, LLVM would move each to its use."""
-        for root in reachable(self.kernel.stores.values(), "sqrt"):
-            if inputs_of(root) and not reachable([root], "block_max"):
-                type = lanes.type(root.type)
-                self.code.do(f"store volatile {type} {lanes[root]}, ptr {self.code.variable(type)}")
-
-    def _never(self, bets: Iterable[Value], vectors: Sequence[Elements]) -> str:
-        """Whether all of `bets` are false in these neighbouring vectors."""
-        lost = "false"
-        for bet in bets:
-            lost = self.code.let(f"or i1 {lost}, {self._ever(bet.args[0], vectors)}")
-        return self.code.let(f"xor i1 {lost}, true")
-
-    def _ever(self, condition: Value, vectors: Sequence[Elements]) -> str:
-        code, lanes = self.code, vectors[0]
-        if _is_from_bytes(condition):  # In one wide vector, LLVM compares bytes as bytes.
-            lanes = Elements(self, lanes.index, lanes.width * len(vectors))
-            vectors = [lanes]
-        elif condition.op == "above_unsigned" and not inputs_of(condition.args[1]):
-            # This is free where a block_max takes the same maximum.
-            value, limit = condition.args
-            largest = reduce(lanes.larger, (each[value] for each in vectors))
-            limits = Elements(self, lanes.index, 1)
-            return code.let(f"icmp ugt i32 {self._largest_lane(largest)}, {limits[limit]}")
-        type, somewhere = lanes.type(BOOL), "zeroinitializer"
-        for each in vectors:
-            somewhere = code.let(f"or {type} {somewhere}, {each[condition]}")
-        return code.call("i1", f"llvm.vector.reduce.or.v{lanes.width}i1", (type, somewhere))
-
-    def _store_pair(self, first: Elements, second: Elements) -> None:
-        """One shuffle narrows two vectors to 16 bits, for less than truncating each."""
-        code, width = self.code, 2 * first.width
-        halves = [buffer for buffer in self.per_element if buffer.dtype.itemsize == 2]
-        for lanes in first, second:
-            self.store(lanes, [buffer for buffer in self.per_element if buffer not in halves])
-        type, evens = f"<{width} x i16>", ", ".join(f"i32 {2 * lane}" for lane in range(width))
-        for buffer in halves:
-            low, high = (
-                code.let(f"bitcast {lanes.type(I32)} {lanes[self.kernel.stores[buffer]]} to {type}")
-                for lanes in (first, second)
-            )
-            both = code.let(f"shufflevector {type} {low}, {type} {high}, <{width} x i32> <{evens}>")
-            self.write(buffer, first.index, width, both)
-
-    def _start_maxima(self) -> dict[Value, str]:
-        vector = f"<{self.target.width} x i32>"
-        return {peak: self.code.variable(vector, "zeroinitializer") for peak in self.kernel.maxima}
-
-    def _raise_maxima(self, running: dict[Value, str], lanes: Elements) -> None:
-        """A single element goes to the first lane."""
-        code, type = self.code, lanes.type(I32)
-        for peak, slot in running.items():
-            code.write(type, lanes.larger(code.read(type, slot), lanes[peak.args[0]]), slot)
-
-    def _finish_maxima(self, running: dict[Value, str], maxima: dict[Value, str]) -> None:
-        for peak, slot in running.items():
-            vector = self.code.read(f"<{self.target.width} x i32>", slot)
-            self.shared[peak] = self._largest_lane(vector)
-            self.code.write("i32", self.shared[peak], maxima[peak])
-
-    def _largest_lane(self, vector: str) -> str:
-        width = self.target.width
-        name = f"llvm.vector.reduce.umax.v{width}i32"
-        return self.code.call("i32", name, (f"<{width} x i32>", vector))
+        running = _Largest(code, terms, width)
+        with code.loop(0, BLOCK, width) as position:
+            running.take(pipeline.run(0, start, position, width))
+        for peak, slot in maxima.items():
+            self.shared[simpler[peak]] = running.of(simpler[peak].args[0])
+            code.write("i32", self.shared[simpler[peak]], slot)
+        one, block = Elements(self, start, 1), Elements(self, start, BLOCK)
+        won = [code.let(f"icmp ule i32 {running.of(value)}, {one[top]}") for value, top in limits]
+        for condition in filter(_is_from_bytes, conditions):  # LLVM compares them as bytes.
+            lanes = block.type(BOOL), block[condition]
+            lost = code.call("i1", f"llvm.vector.reduce.or.v{BLOCK}i1", lanes)
+            won.append(code.let(f"xor i1 {lost}, true"))
+        with code.when(reduce(code.both, won, "true")):
+            with code.loop(0, BLOCK, width) as position:
+                pipeline.run(1, start, position, width)
+            code.write("i1", "false", is_left)
 
     def _store_per_block(self, start: str) -> None:
         buffers = [buffer for buffer in self.kernel.stores if buffer.per_block]

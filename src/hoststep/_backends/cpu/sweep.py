@@ -12,7 +12,18 @@ from hoststep._backends.cpu.targets import CACHE_LINE, Target
 from hoststep._backends.llvm_text import Function
 from hoststep._backends.lowering import Lanes, stored_type
 from hoststep._backends.row import Row
-from hoststep._ir import BLOCK, BOOL, I32, SUM_LANES, Buffer, Kernel, Value, reachable, walk
+from hoststep._ir import (
+    BLOCK,
+    BOOL,
+    I32,
+    SUM_LANES,
+    TENSOR_REDUCTIONS,
+    Buffer,
+    Kernel,
+    Value,
+    reachable,
+    walk,
+)
 
 PARAMETERS = (
     "ptr %addresses, i64 %start, i64 %stop, ptr %scalars, ptr %sums, i32 %ordinal, "
@@ -59,7 +70,9 @@ def inputs_of(root: Value) -> frozenset[Value]:
     """What a value is computed from within one block, apart from what is the same throughout."""
 
     def is_known(value: Value) -> bool:
-        if value.op in ("index", "block_max") or (value.op == "load" and not value.attr.uniform):
+        if value.op in TENSOR_REDUCTIONS:
+            _INPUTS[value] = frozenset()
+        elif value.op in ("index", "block_max") or (value.op == "load" and not value.attr.uniform):
             _INPUTS[value] = frozenset([value])
         return value in _INPUTS
 
@@ -85,13 +98,8 @@ class Elements(Lanes):
         self.index = owner.code.integer("add", start, offset)
         self._first = self if width == 1 else Elements(owner, start, 1)
 
-    def assume_false(self, conditions: Iterable[Value]) -> None:
-        self._known |= dict.fromkeys(conditions, "zeroinitializer")
-
-    def larger(self, left: str, right: str) -> str:
-        """Of two I32s, as unsigned numbers."""
-        type, name = self.type(I32), f"v{self.width}i32" if self.width > 1 else "i32"
-        return self._code.call(type, f"llvm.umax.{name}", (type, left), (type, right))
+    def know(self, value: Value, operand: str) -> None:
+        self._known[value] = operand
 
     def _is_scalar_work(self, value: Value) -> bool:
         """The scalar units have nothing else to do. Vectors of a line may straddle two blocks."""
@@ -103,6 +111,9 @@ class Elements(Lanes):
     def _lower(self, value: Value) -> str:
         if self._is_scalar_work(value):
             return self.splat(self._first[value], value.type)
+        if value.op == "select" and value.args[0].op == "rarely":
+            # Or LLVM would select after narrowing to 16 bits, and have to narrow the mask too.
+            return self._code.let(f"freeze {self.type(value.type)} {super()._lower(value)}")
         return super()._lower(value)
 
     def _input(self, value: Value) -> str:
@@ -180,6 +191,20 @@ class Sweep:
     def _share(self, buffer: Buffer, address: str) -> None:
         self.shared[buffer.load()] = Elements(self, "%start", 1).load(buffer, address)
 
+    def share_block(self, start: str) -> None:
+        for load in self.loads:
+            if load.attr.per_block:
+                self._share(load.attr, self.address(load.attr, start))
+
+    def varies(self, value: Value) -> bool:
+        """Whether it can differ between the lanes of a vector."""
+        constant = [buffer for buffer, (_, step) in self._walkers.items() if not step]
+        return any(
+            one.op == "index"
+            or (one.op == "load" and not one.attr.per_block and one.attr not in constant)
+            for one in inputs_of(value)
+        )
+
     def gate(self) -> str:
         return "true" if self.kernel.gate is None else Elements(self, "%start", 1)[self.kernel.gate]
 
@@ -195,10 +220,10 @@ class Sweep:
         for load in self.loads:  # Before any store can change what they see.
             lanes[load]
         for buffer in buffers:
-            stored = lanes.to_stored(self.kernel.stores[buffer], buffer)
-            self.write(buffer, lanes.index, lanes.width, stored)
+            self.write(buffer, lanes, self.kernel.stores[buffer])
 
-    def write(self, buffer: Buffer, index: str, width: int, stored: str) -> None:
+    def write(self, buffer: Buffer, lanes: Elements, value: Value) -> None:
+        index, width, stored = lanes.index, lanes.width, lanes.to_stored(value, buffer)
         type, manner = stored_type(buffer), "align 1"
         if width > 1:
             type = f"<{width} x {type}>"
@@ -211,12 +236,12 @@ class Sweep:
         if any(buffer.streaming for buffer in self.kernel.stores):
             self.code.do("fence seq_cst")  # Streaming stores are weakly ordered.
 
-    def prefetch(self, index: str, offset: int = 0) -> None:
-        """Asks for cache lines ahead of `index + offset`, in each array where that starts one."""
+    def prefetch(self, index: str, width: int) -> None:
+        """Asks for each array's cache lines ahead of `width` elements."""
         for buffer in dict.fromkeys(load.attr for load in self.loads):
-            distance = offset * buffer.dtype.itemsize
-            is_array = not (buffer.per_block or buffer.uniform or buffer in self._walkers)
-            if is_array and distance % CACHE_LINE == 0:
+            if buffer.per_block or buffer.uniform or buffer in self._walkers:
+                continue
+            for distance in range(0, width * buffer.dtype.itemsize, CACHE_LINE):
                 here = self.address(buffer, index)
                 ahead = self.code.element("i8", here, distance + self.target.prefetch_bytes)
                 self.code.prefetch(ahead)
@@ -227,8 +252,7 @@ class Sweep:
         in_vectors = code.integer("and", code.integer("sub", stop, start), -width)
         remainder = code.integer("add", start, in_vectors)
         with code.loop(start, remainder, width) as index:
-            for offset in range(0, width, CACHE_LINE // 8):
-                self.prefetch(index, offset)
+            self.prefetch(index, width)
             visit(Elements(self, index, width))
         with code.loop(remainder, stop) as index:
             visit(Elements(self, index, 1))
@@ -257,7 +281,5 @@ class Sweep:
                 visit(first, stop)
                 return
             with code.loop(first, stop, BLOCK) as start:
-                for load in self.loads:
-                    if load.attr.per_block:
-                        self._share(load.attr, self.address(load.attr, start))
+                self.share_block(start)
                 visit(start, code.smaller(code.integer("add", start, BLOCK), stop))

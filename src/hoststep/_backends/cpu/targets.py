@@ -23,6 +23,8 @@ class Target:
     """Elements in one turn of a kernel's loop."""
     native_half: bool
     requires: frozenset[str] = frozenset()
+    block_width: int = 16
+    """Elements in one turn of the loops over a block: four vectors, which share its constants."""
     prefetch_bytes: int = 256
     shares_through_cache: bool = False
     """Whether a core gets another's writes sooner from its cache than from memory. That was 1.5
@@ -43,8 +45,8 @@ def targets_for(triple: str) -> list[Target]:
     """Every target of an architecture, the fastest first."""
     if triple.startswith("x86_64"):
         return [
-            Target("avx512", triple, "x86-64-v4", 16, True, _LEVEL_4),
-            Target("avx2", triple, "x86-64-v3", 8, True, _LEVEL_3),
+            Target("avx512", triple, "x86-64-v4", 16, True, _LEVEL_4, 64),
+            Target("avx2", triple, "x86-64-v3", 16, True, _LEVEL_3, 32),
             Target("generic", triple, "x86-64", 8, False),
         ]
     generic = Target("generic", triple, "", 8, False)
