@@ -13,7 +13,7 @@ demo: $(VENV)/.runtime
 
 # Idle OpenMP threads must sleep, or they spin on the core that the other worker needs.
 test: dev
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --sample-grids $(ARGS)
 
 # It installs nothing: PYTHON is taken from .venv if there is one, and its torch must have CUDA.
 gpu:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from hoststep._backends.cpu.targets import available_targets
+from tests import grids
 
 settings.register_profile(
     "seeded",
@@ -34,14 +36,27 @@ def target(request, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the slowest checks")
+    parser.addoption(
+        "--sample-grids",
+        action="store_true",
+        help="run each value of a large grid, not each combination; --exhaustive overrides it",
+    )
 
 
+@pytest.hookimpl(trylast=True)  # After -k and -m, so that a sample is one of what they chose.
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
-        config.hook.pytest_deselected(
-            items=[i for i in items if i.get_closest_marker("exhaustive")]
-        )
-        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        left_out = {item for item in items if item.get_closest_marker("exhaustive")}
+        if config.getoption("sample_grids"):
+            left_out |= grids.redundant(item for item in items if item not in left_out)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """Or every full collection of garbage would walk all that the test modules have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def _fail_a_skip_in_ci(report):
