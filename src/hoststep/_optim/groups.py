@@ -64,7 +64,7 @@ def completed(
     first = earlier[0] if earlier else defaults
     whole = {name: first.get(name, spec.defaults[name]) for name in WHOLE}
     listed = {name: value for name, value in spec.defaults.items() if name not in spec.unlisted}
-    group = kind._options.held(listed | whole) | kind._options.parsed(given, where)
+    group: dict[str, Any] = kind._options.held(listed | whole) | kind._options.parsed(given, where)
     if group.get("release_grads") and not group["offload"] and "release_grads" not in given:
         group["release_grads"] = False
     options = spec.read(group, where)

@@ -90,7 +90,7 @@ class Table(Generic[_S]):
 
     def has_idle(self) -> bool:
         """Whether some slot has no gradient."""
-        return self._record.active_count < len(self.slots)
+        return bool(self._record.active_count < len(self.slots))
 
     def differing(self) -> list[int]:
         return self._differing[: self._record.differing_count].tolist()

@@ -66,7 +66,7 @@ class Executor:
             launch([cursor.job.row for cursor in done], Work.CELLS)
             self._finish(done)
             for cursor in done:
-                cursor.transients.clear()
+                cursor.transients, cursor.results = [], {}
 
     def share(self, slot: Any, state: str, number: float) -> None:
         """Notes one weight's word on the new value of a state that it shares with others."""
@@ -95,10 +95,10 @@ class Executor:
 
     def _check(self, cursors: Sequence[Cursor]) -> None:
         """Reads what the host must know before any weight is written."""
-        wanted = []
+        wanted: list[tuple[Cursor, str, str, bool]] = []
         for cursor in cursors:
-            wanted += [(cursor, *pair, False) for pair in _combine_of(cursor).deficits]
-            wanted += [(cursor, *pair, True) for pair in _combine_of(cursor).shared]
+            wanted += [(cursor, state, name, False) for state, name in _combine_of(cursor).deficits]
+            wanted += [(cursor, state, name, True) for state, name in _combine_of(cursor).shared]
         numbers = read_numbers([cursor.job.scratch[name] for cursor, _, name, _ in wanted])
         for (cursor, state, _, is_shared), number in zip(wanted, numbers, strict=True):
             if is_shared:

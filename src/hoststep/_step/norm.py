@@ -102,7 +102,9 @@ class Norm:
         sums = used[-1].sums
         for other in used[:-1]:  # Each position is zero on all devices but one.
             sums += other.sums.to(sums.device)
-        if splits:
+        if [len(at) for at in splits.values()] == [count]:  # Indexing would wait for a GPU.
+            collectives.combine([collectives.Part(sums, *next(iter(splits)))])
+        elif splits:
             parts = [collectives.Part(sums[:, at], *split) for split, at in splits.items()]
             collectives.combine(parts)
             for at, part in zip(splits.values(), parts, strict=True):

@@ -190,7 +190,10 @@ class ParameterSlot(Slot):
         if len(self.backups) != len(kept) or not all(map(_suits, self.backups, kept)):
             self.backups = list(map(dense_like, kept))
         self._factors = norm.factors(weight.device) if is_measured(options) else {}
-        self._row_options = {"ordinal": ordinal, "first_index": shards.first_index(param)}
+        self._row_options: dict[str, Any] = {
+            "ordinal": ordinal,
+            "first_index": shards.first_index(param),
+        }
 
         watched, cells = self.tensors(weight, grad, state), len(storage.cells)
         numbers: dict[str, Any] = {"numbers": self._numbers(state), "spare": len(watched)}

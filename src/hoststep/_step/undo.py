@@ -14,8 +14,7 @@ from hoststep._placement import shards
 from hoststep._placement.checks import Naming, check_addressable, check_writable
 from hoststep._placement.layout import dense_like
 from hoststep._state.storage import Storage
-from hoststep._state.stored import line_shape
-from hoststep._state.tensors import StateDict, States, expected_form, raw
+from hoststep._state.tensors import StateDict, States, expected_form, line_shape, raw
 from hoststep._step.slot import ParameterSlot
 from hoststep._step.sparse import Selection
 
