@@ -7,12 +7,14 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_optimizer_state_dict,
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
     set_state_dict,
 )
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import hoststep
 from tests.engines.training import (
@@ -30,6 +32,7 @@ from tests.engines.training import (
     usual_options,
     whole,
 )
+from tests.optim.released import sharded
 
 F32 = torch.float32
 REFUSAL = ValueError, TypeError, dcp.CheckpointException
@@ -138,11 +141,11 @@ def _is_refused(path, options, partial):
         load(model, optimizer, path, partial)
 
 
-@pytest.mark.parametrize("partial", [False, True])
-@pytest.mark.parametrize("size", [1, 3])
-def test_int8_state_is_not_resharded(ranks, tmp_path, size, partial):
-    ranks.run(2, _save_and_go_on, tmp_path, hoststep.AdamW, F32, {"state_dtype": INT8})
-    ranks.run(size, _is_refused, tmp_path, {"state_dtype": INT8}, partial)
+@pytest.mark.parametrize(("size", "partial"), [(1, True), (3, False)])
+def test_int8_state_resumes_on_another_number_of_ranks(ranks, tmp_path, size, partial):
+    run = tmp_path, hoststep.AdamW, F32, {"state_dtype": INT8}
+    ranks.run(2, _save_and_go_on, *run)
+    ranks.run(size, _resume, *run, _assert_weights_near, partial)
 
 
 @pytest.mark.parametrize("partial", [False, True])
@@ -160,75 +163,190 @@ def test_a_load_never_leaves_the_moments_out(ranks, tmp_path, saver, saved, want
     ranks.run(2, _is_refused, tmp_path, wanted, partial)
 
 
-def _one_tensor(shape, mesh_shape, dims):
+def _one_tensor(shape, mesh_shape, placements, kind=hoststep.AdamW, **options):
     values = torch.randn(shape)
+    if len(shape) == 4:
+        values = values.contiguous(memory_format=torch.channels_last)
     model = nn.Module()
-    placements = list(map(Shard, dims))
-    model.weight = nn.Parameter(spread(values, mesh(*mesh_shape), placements) if dims else values)
-    return model, hoststep.AdamW(model.parameters(), state_dtype=INT8)
+    over = mesh(*mesh_shape) if placements else None
+    model.weight = nn.Parameter(spread(values, over, placements) if placements else values)
+    return model, kind(model.parameters(), **{"state_dtype": INT8} | options)
 
 
-def _save_one_tensor(path, *layout):
-    model, optimizer = _one_tensor(*layout)
-    _take_steps(model, optimizer, range(2))
-    save(model, optimizer, path)
+def _moments(optimizer):
+    state = optimizer.state_dict(portable=True)["state"][0]
+    return {key: whole(value) for key, value in state.items()}
 
 
-def _refuse_one_tensor(path, *layout):
-    model, optimizer = _one_tensor(*layout)
-    with pytest.raises(REFUSAL, match=r"int8|exp_avg"):
-        load(model, optimizer, path)
+def _save_one_tensor(path, layout, options, form):
+    """Magnitudes differ from place to place, so a code read with another block's scale shows."""
+    model, optimizer = _one_tensor(*layout, **options)
+    shape, weight = layout[0], model.weight
+    sizes = 1.5 ** (torch.arange(weight.numel()) // 50 % 7)
+    grad = (torch.rand(weight.numel()) / 2 + 0.5).mul(sizes).view(shape)
+    weight.grad = spread(grad, weight.device_mesh, weight.placements) if layout[2] else grad
+    optimizer.step()
+    moments, options = _moments(optimizer), StateDictOptions(**form)
+    gathered = get_optimizer_state_dict(model, optimizer, options=options)
+    if not options.full_state_dict:
+        save(model, optimizer, path, options)
+    if dist.get_rank() == 0:
+        torch.save((moments, options.full_state_dict and gathered), path / "expected.pt")
 
 
-def _step_after_refusal(path, *layout):
-    model, optimizer = _one_tensor(*layout)
-    with pytest.raises(ValueError, match="int8"):
-        load(model, optimizer, path)
-    with pytest.raises(ValueError, match="int8"):
-        _take_steps(model, optimizer, [2])
+def _load_one_tensor(path, layout, options, form):
+    expected, gathered = torch.load(path / "expected.pt", weights_only=True)
+    model, optimizer = _one_tensor(*layout, **options)
+    form = StateDictOptions(**form)
+    if gathered:
+        given = {} if form.broadcast_from_rank0 and dist.get_rank() else gathered
+        set_optimizer_state_dict(model, optimizer, given, options=form)
+    else:
+        load(model, optimizer, path, options=form)
+    actual = _moments(optimizer)
+    assert actual.keys() == expected.keys()
+    for key, values in expected.items():  # One code's step; another scale is 50% off.
+        torch.testing.assert_close(actual[key], values, rtol=0.15, atol=0)
+    model.weight.grad = torch.ones_like(model.weight)
+    optimizer.step()
+
+
+ROWS, COLUMNS = Shard(0), Shard(1)
+STRIDED = _StridedShard(0, split_factor=2)
 
 
 @pytest.mark.parametrize(
     ("shape", "saved", "wanted"),
     [
-        ((6, 42), (2, (2,), [0]), (1, (), [])),
-        ((16, 16), (2, (2,), [0]), (2, (2,), [1])),
-        ((16, 32), (4, (2, 2), [0, 1]), (4, (2, 2), [1, 0])),
-        ((5, 100), (4, (4,), [0]), (4, (2, 2), [0, 0])),
+        ((6, 42), (2, (2,), [ROWS]), (1, (), [])),
+        ((300, 5), (1, (), []), (3, (3,), [ROWS])),
+        ((2, 200), (3, (3,), [ROWS]), (2, (2,), [COLUMNS])),
+        ((16, 16), (2, (2,), [ROWS]), (2, (2,), [COLUMNS])),
+        ((16, 32), (4, (2, 2), [ROWS, COLUMNS]), (4, (2, 2), [COLUMNS, ROWS])),
+        ((5, 100), (4, (2, 2), [ROWS, ROWS]), (4, (4,), [ROWS])),
+        ((8, 70), (4, (2, 2), [STRIDED, ROWS]), (4, (2, 2), [Replicate(), ROWS])),
+        ((4, 3, 5, 7), (1, (), []), (2, (2,), [ROWS])),
     ],
-    ids=["fewer-ranks", "other-dimension", "swapped-dimensions", "nested-uneven"],
+    ids=["fewer", "more", "empty", "dimension", "swapped", "nested", "strided", "channels-last"],
 )
-def test_int8_state_is_refused_when_only_the_sizes_agree(ranks, tmp_path, shape, saved, wanted):
-    ranks.run(saved[0], _save_one_tensor, tmp_path, shape, *saved[1:])
-    ranks.run(wanted[0], _refuse_one_tensor, tmp_path, shape, *wanted[1:])
+def test_int8_state_moves_to_another_sharding(ranks, tmp_path, shape, saved, wanted):
+    options = {"amsgrad": len(shape) == 4}
+    ranks.run(saved[0], _save_one_tensor, tmp_path, (shape, *saved[1:]), options, {})
+    ranks.run(wanted[0], _load_one_tensor, tmp_path, (shape, *wanted[1:]), options, {})
 
 
-def test_refused_int8_state_that_was_loaded_in_place_takes_no_step(ranks, tmp_path):
-    ranks.run(2, _save_one_tensor, tmp_path, (16, 16), (2,), [0])
-    ranks.run(2, _step_after_refusal, tmp_path, (16, 16), (2,), [1])
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"flatten_optimizer_state_dict": True, "cpu_offload": True},
+        {"full_state_dict": True},
+        {"full_state_dict": True, "broadcast_from_rank0": True},
+    ],
+    ids=["flattened", "gathered", "from-rank-0"],
+)
+def test_int8_state_moves_in_other_forms(ranks, tmp_path, form):
+    options = {"kind": hoststep.Adagrad, "initial_accumulator_value": 0.1}
+    ranks.run(2, _save_one_tensor, tmp_path, ((7, 90), (2,), [ROWS]), options, form)
+    ranks.run(3, _load_one_tensor, tmp_path, ((7, 90), (3,), [ROWS]), options, form)
 
 
-def _widen(path):
-    model, narrow = _build(hoststep.AdamW, F32, {"state_dtype": INT8})
-    load(model, narrow, path)
-    wide = hoststep.AdamW(model.parameters())
-    wide.load_state_dict(narrow.state_dict())
-    save(model, wide, path / "wide")
+def _without_set_state_dict(path):
+    model, optimizer = _one_tensor((16, 16), (2,), [COLUMNS])
+    dcp.load({"optimizer": get_optimizer_state_dict(model, optimizer)}, checkpoint_id=path)
+    with pytest.raises(ValueError, match="another sharding"):
+        _take_steps(model, optimizer, [2])
 
 
-def _narrow_again(path):
-    model, wide = _build(hoststep.AdamW, F32, {})
-    load(model, wide, path / "wide")
-    narrow = hoststep.AdamW(model.parameters(), state_dtype=INT8)
-    narrow.load_state_dict(wide.state_dict())
-    _take_steps(model, narrow, range(3, 5))
-    _assert_weights_near(snapshot(narrow), torch.load(path / "final.pt"))
+def test_int8_state_of_another_sharding_takes_no_step_until_it_is_set(ranks, tmp_path):
+    ranks.run(2, _save_one_tensor, tmp_path, ((16, 16), (2,), [ROWS]), {}, {})
+    ranks.run(2, _without_set_state_dict, tmp_path / "checkpoint")
 
 
-def test_int8_state_moves_to_another_sharding_through_fp32(ranks, tmp_path):
-    ranks.run(2, _save_and_go_on, tmp_path, hoststep.AdamW, F32, {"state_dtype": INT8})
-    ranks.run(2, _widen, tmp_path)
-    ranks.run(3, _narrow_again, tmp_path)
+def _saved_before_the_first_step(path):
+    options = {"kind": hoststep.Adagrad, "initial_accumulator_value": 0.1}
+    (model, optimizer), *others = (_one_tensor((1, 300), (2,), [ROWS], **options) for _ in "abc")
+    early = {"optimizer": get_optimizer_state_dict(model, optimizer)}
+    dcp.save(early, checkpoint_id=path / "early")
+    assert_close(_moments(optimizer)["sum"], torch.full((1, 300), 0.1))
+    for name, (other, resumed) in zip(("early", "late"), others, strict=True):
+        wanted = {"optimizer": get_optimizer_state_dict(other, resumed)}
+        dcp.load(wanted, checkpoint_id=path / name)
+        set_optimizer_state_dict(other, resumed, wanted["optimizer"])
+        assert_equal(_moments(resumed), _moments(optimizer))
+        _take_steps(model, optimizer, [0])
+        dcp.save(early, checkpoint_id=path / "late")  # It still refers to the live state.
+
+
+def test_a_state_dict_from_before_the_first_step_saves_what_is_live(ranks, tmp_path):
+    ranks.run(2, _saved_before_the_first_step, tmp_path)
+
+
+def _resume_from_the_release(exact):
+    record, (model, optimizer) = torch.load(sharded.RECORD, weights_only=True), sharded.build()
+    load(model, optimizer, sharded.FOLDER)
+    moments = sharded.moments(optimizer)
+    for key, expected in record["moments"].items():
+        error = 0 if exact else expected.abs().max().item() / 32
+        torch.testing.assert_close(moments[key], expected, rtol=0, atol=error)
+    error = 0 if exact else 2e-3
+    torch.testing.assert_close(sharded.step(optimizer, 3), record["next"], rtol=0, atol=error)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_last_releases_int8_shards_load(ranks, size):
+    ranks.run(size, _resume_from_the_release, size == 2)
+
+
+@hoststep.torch_call(results=2)
+def _whiten(grad, gram):
+    rows = torch.atleast_2d(grad).double()
+    gram = rows.T @ rows + (torch.eye(rows.shape[1]) if gram is None else gram)
+    return (rows @ gram.inverse()).view(grad.shape).float(), gram
+
+
+@hoststep.optimizer(
+    gram=hoststep.State(opaque=True),
+    peak=hoststep.State(per="column"),
+    travel=hoststep.State(per="optimizer", init=1.0),
+)
+def Whitened(weight, grad, state, *, lr=0.1, weight_decay=0.0):
+    direction, state.gram = _whiten(grad, state.gram)
+    peak = grad.abs().amax(-2, keepdim=True) if weight.dim() > 1 else grad.abs()
+    state.peak = torch.maximum(state.peak, peak)
+    state.travel = state.travel + hoststep.total(grad.square()) / 1000
+    return weight - lr * direction * state.peak / state.travel
+
+
+def _by_row(params, weight_decay=None, **options):
+    return hoststep.RowwiseAdagrad(params, **options)
+
+
+def _matrices_only(params, **options):
+    return hoststep.Muon([param for param in params if param.dim() == 2], **options)
+
+
+@pytest.mark.parametrize("kind", [hoststep.Adafactor, _by_row, _matrices_only, Whitened])
+def test_rules_of_several_passes_resume_on_any_number_of_ranks(ranks, tmp_path, kind):
+    ranks.run(2, _save_and_go_on, tmp_path, kind, F32, {})
+    for size in (1, 2, 3):
+        ranks.run(
+            size, _resume, tmp_path, kind, F32, {}, assert_equal if size == 2 else assert_close
+        )
+
+
+def _with_other_names(path):
+    model, optimizer = _build(torch.optim.SGD, F32, {"momentum": 0.9})
+    _take_steps(model, optimizer, [0])
+    for state in optimizer.state.values():
+        state["step"] = torch.tensor(1.0)
+    save(model, optimizer, path)
+    model, optimizer = _build(hoststep.Lion, F32, {})
+    with pytest.raises(ValueError, match="left out its 'exp_avg'"):
+        load(model, optimizer, path, partial=True)
+
+
+def test_a_partial_load_is_no_fresh_start(ranks, tmp_path):
+    ranks.run(1, _with_other_names, tmp_path)
 
 
 def _other_forms(path, form, options):

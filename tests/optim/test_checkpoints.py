@@ -1,11 +1,17 @@
 """Saving and loading, as docs/checkpoints.md describes them."""
 
+import contextlib
 import copy
+import itertools
 import math
+import signal
+import sys
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
+import hoststep
 from tests.optim.catalogue import (
     ADAGRAD,
     ADAM,
@@ -364,13 +370,13 @@ class TestRefusals:
         saved = train(saved_by(random_weights(), state_dtype=state_dtype), [9]).state_dict()
         for kind in (ADAMW, ADAGRAD, LION, LAMB, SGD):
             if kind.moments != saved_by.moments:
-                self.assert_refused_whole(lambda k=kind: k(random_weights()), saved, "parameter 0")
+                self.assert_refused_whole(lambda k=kind: k(random_weights()), saved, "saved by")
 
     @over("name", "RMSprop", "Adamax", "Adadelta")
     def test_a_checkpoint_of_an_optimizer_that_hoststep_lacks(self, name):
         saved = train(getattr(torch.optim, name)(random_weights()), [9]).state_dict()
         for kind in (ADAM, ADAGRAD, LAMB, LION, SGD):
-            self.assert_refused_whole(lambda k=kind: k(random_weights()), saved, "parameter 0")
+            self.assert_refused_whole(lambda k=kind: k(random_weights()), saved, "group 0")
 
     def test_a_refusal_leaves_the_last_step_to_roll_back(self):
         optimizer = train(ADAM(random_weights(), undo=True), [0])
@@ -379,6 +385,156 @@ class TestRefusals:
             optimizer.load_state_dict(ADAM([weight([1.0])]).state_dict())
         optimizer.rollback()
         assert snapshot(optimizer) == before
+
+
+class TestRuleNames:
+    def mixed(self, rule):
+        first, *rest = random_weights()
+        return ADAMW([{"params": rest, "rule": rule}, {"params": [first]}])
+
+    def test_a_groups_rule_is_saved_as_text_and_stays_as_it_was_given(self):
+        saved = through_a_file(train(self.mixed(hoststep.Lion), [0]).state_dict())
+        assert [each.get("rule") for each in saved["param_groups"]] == ["Lion", None]
+        for rule in (hoststep.Lion, "lion"):
+            (resumed := self.mixed(rule)).load_state_dict(saved)
+            assert resumed.param_groups[0]["rule"] == rule
+        with refused(other := self.mixed("SGD"), "group 0: it was saved by Lion"):
+            other.load_state_dict(saved)
+
+    @over("name", "Lamb", "RAdam", "SparseAdam")
+    def test_a_rule_with_the_same_state_is_refused(self, name):
+        saved = train(ADAM(random_weights()), [0]).state_dict()
+        with refused(other := getattr(hoststep, name)(random_weights()), "saved by Adam"):
+            other.load_state_dict(saved)
+
+
+class TestOurOwnAlwaysLoad:
+    @over("stepped", False, True)
+    def test_with_keys_that_other_optimizers_use(self, stepped):
+        source = train(LION(random_weights()), range(stepped))
+        own = {"caution": True, "eps": 0.1, "step": 7}
+        source.param_groups[0].update(own)
+        source.state[parameters(source)[2]]["exp_avg_sq"] = torch.ones(130)
+        resumed = resume(source, LION)
+        assert snapshot(resumed) == snapshot(source)
+        assert own.items() <= resumed.param_groups[0].items()
+
+    @over("before", F32, INT8)
+    @over("after", F32, INT8)
+    def test_after_a_deepcopy(self, before, after):
+        source = train(LION(random_weights(), state_dtype=before, ema_decay=0.5), range(2))
+        source.param_groups[0]["state_dtype"] = after
+        twin = copy.deepcopy(source)
+        twin.load_state_dict(twin.state_dict())
+        assert bits(twin.ema_weights()) == bits(source.ema_weights())
+        assert_same_moments(twin, source, after)
+        twin.add_param_group({"params": [weight([1.0])]})
+        assert twin.param_groups[1].keys() == twin.param_groups[0].keys()
+
+    @over("count", 2**24 - 1, 2**24 + 1)
+    def test_with_a_long_runs_count(self, count):
+        saved = through_a_file((optimizer := train(ADAM(random_weights()), [0])).state_dict())
+        last(saved)["step"] = count
+        optimizer.load_state_dict(saved)
+        assert last(resume(train(optimizer, [1, 2]), ADAM).state_dict())["step"].item() == count + 2
+
+    def test_after_a_load_that_was_interrupted_anywhere(self):
+        old, new = (train(ADAM([weight([1.0])]), range(n)).state_dict() for n in (1, 2))
+        optimizer, left = ADAM([weight([1.0])]), 0
+
+        def interrupt(frame, event, _):
+            nonlocal left
+            if frame.f_code.co_name.endswith(("state_dict", "_whole")):
+                left -= 1
+                if left == 0:
+                    signal.raise_signal(signal.SIGINT)
+                return interrupt
+            return None
+
+        tracer, handler = sys.gettrace(), signal.signal(signal.SIGINT, signal.default_int_handler)
+        for lines in itertools.count(1):
+            left = lines
+            with torch.enable_grad(), contextlib.suppress(KeyboardInterrupt):
+                sys.settrace(interrupt)
+                optimizer.load_state_dict(old)
+                optimizer.state_dict(portable=True)
+            sys.settrace(tracer)
+            optimizer.load_state_dict(new)
+            assert bits(optimizer.state_dict()) == bits(new)
+            if left > 0:
+                break
+        signal.signal(signal.SIGINT, handler)
+        assert lines > 20
+
+
+class TestOffload:
+    @over("source", "a file", "a copy", "a running optimizer", "one that has just loaded")
+    @over("state_dtype", F32, INT8)
+    def test_a_checkpoint_that_the_caller_keeps_is_never_written(self, source, state_dtype):
+        options = {"offload": True, "state_dtype": state_dtype, "ema_decay": 0.5}
+        first = train(ADAM(random_weights(BF16), **options), range(2))
+        if source == "one that has just loaded":
+            first = resume(first, ADAM, **options)
+        get = {"a file": through_a_file, "a copy": copy.deepcopy}.get(source, dict)
+        saved, second = get(first.state_dict()), ADAM(copies(parameters(first)), **options)
+        before = bits(saved)
+        second.load_state_dict(saved)
+        give_gradients(parameters(second), 2, absent=[2])  # Its average moves all the same.
+        second.step()
+        assert bits(saved) == before
+        third = ADAM(copies(parameters(first)), **options)
+        third.load_state_dict(saved)
+        for optimizer in (first, third):
+            give_gradients(parameters(optimizer), 2, absent=[2])
+            optimizer.step()
+            assert snapshot(optimizer) == snapshot(second)
+
+    def test_a_checkpoint_that_the_caller_drops_is_never_copied(self):
+        saved = through_a_file(train(ADAM(random_weights()), [0]).state_dict())
+        optimizer, address = ADAM(random_weights(), offload=True), last(saved)["exp_avg"].data_ptr()
+        optimizer.load_state_dict(saved)
+        del saved
+        assert last(train(optimizer, [1]).state_dict())["exp_avg"].data_ptr() == address
+
+
+class TestTheAverage:
+    @over("route", "in place", "set_state_dict")
+    def test_it_starts_from_the_weights_that_training_starts_from(self, route):
+        model = torch.nn.ParameterList([weight([100.0])])
+        optimizer = hoststep.SGD(model.parameters(), lr=0.1, ema_decay=0.9)
+        _, state = get_state_dict(model, optimizer)
+        if route == "in place":
+            model.load_state_dict({"0": torch.ones(1)})
+        else:
+            weights = {"0": torch.ones(1)}
+            set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+        assert_near(optimizer.ema_weights()[0], 1.0)
+        model[0].grad = torch.ones(1)
+        optimizer.step()
+        assert_near(optimizer.ema_weights()[0], 0.99)
+
+    @over("portable", False, True)
+    def test_it_does_not_outlive_steps_that_torch_took(self, portable):
+        param = weight([1.0], 1)
+        ours, theirs = ADAM([param], ema_decay=0.5, ema_warmup=True), ADAM.in_torch([param])
+        ours.step()
+        theirs.load_state_dict(through_a_file(ours.state_dict(portable=portable)))
+        before = bits(ours.ema_weights())
+        ours.load_state_dict(through_a_file(theirs.state_dict()))
+        assert bits(ours.ema_weights()) == before
+        for _ in range(3):
+            theirs.step()
+        with pytest.warns(UserWarning, match="starts afresh"):
+            ours.load_state_dict(through_a_file(theirs.state_dict()))
+        assert_near(ours.ema_weights()[0], 0.6, 1e-5)
+        assert ours.param_groups[0]["ema_step"] == 0
+
+
+def test_negative_values_are_not_loaded_into_unsigned_codes():
+    saved = through_a_file(train(ADAM(random_weights()), [0]).state_dict())
+    last(saved)["exp_avg_sq"][0, 0, 0, 0] = -1
+    with refused(narrow := ADAM(random_weights(), state_dtype=INT8), "exp_avg_sq.*negative"):
+        narrow.load_state_dict(saved)
 
 
 @over("name", *RECIPES)

@@ -78,9 +78,11 @@ def test_it_can_start_pause_and_go_on_during_a_run():
     optimizer.step()
     with pytest.raises(RuntimeError, match="pass ema_decay"):
         optimizer.ema_weights()
-    for decay, expected in [(0.5, 0.85), (None, 0.85), (0.5, 0.725)]:
-        optimizer.param_groups[0]["ema_decay"] = decay
-        optimizer.step()
+    # A decay of 1 holds it still. A step without any ends it.
+    for decays, expected in [([0.5], 0.85), ([1.0], 0.85), ([0.5], 0.725), ([None, 0.5], 0.45)]:
+        for decay in decays:
+            optimizer.param_groups[0]["ema_decay"] = decay
+            optimizer.step()
         assert_near(optimizer.ema_weights()[0], expected)
 
 

@@ -20,8 +20,8 @@ from hoststep._state.tensors import StateDict
 
 
 def _average(param: Tensor, state: StateDict) -> Tensor | None:
-    fits = getattr(state.get(AVERAGE), "shape", None) == param.shape
-    return stored.find_shaped(state, AVERAGE, tuple(param.shape)).detach() if fits else None
+    average = stored.find_average(param, state)
+    return None if average is None else average.detach()
 
 
 def _to_lend(param: Tensor, state: StateDict, _: Mapping[str, Any]) -> Tensor | None:

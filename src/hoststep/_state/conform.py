@@ -15,10 +15,11 @@ from hoststep._ir import Buffer
 from hoststep._kernels import AVERAGE, State
 from hoststep._placement import shards
 from hoststep._placement.layout import memory_order
-from hoststep._state import conversion, stored
+from hoststep._state import conversion, receivers, stored
 from hoststep._state.storage import Storage
 from hoststep._state.tensors import (
     BLOCK_LAYOUT_KEY,
+    IN_GROUP,
     StateDict,
     allocate,
     allocate_line,
@@ -46,6 +47,10 @@ def conformed(
         return _Conformer(param, state, storage, options, keeps).run()
 
 
+def initial_value(declared: State, options: Mapping[str, Any]) -> Any:
+    return options[declared.init] if isinstance(declared.init, str) else declared.init
+
+
 def _is_ordered_like(tensor: Tensor, param: Tensor) -> bool:
     order = memory_order(shards.local(param))
     return memory_order(shards.local(tensor))[: len(order)] == order
@@ -67,7 +72,7 @@ class _Conformer:
         keeps: Keeps | None,
     ) -> None:
         self.param, self.storage, self.options, self.keeps = param, storage, options, keeps
-        self.declared = {n: s for n, s in storage.rule.states.items() if s.per != "optimizer"}
+        self.declared = {n: s for n, s in storage.rule.states.items() if s.per not in IN_GROUP}
         self.device = state_device(param, options)
         self.live = keeps is None
         self.state = stored.in_force(param, state, storage.rule) if self.live else state
@@ -89,7 +94,7 @@ class _Conformer:
                 if begun and name not in storage.optional:
                     raise stored.missing(state, name)
                 made |= self._new(name) if self.live else {}
-            elif name in used and name in state:
+            elif name in used and (self.live or name in state):
                 made[name] = None
         made |= self._residual() | self._average()
         if any(stored.keys_of(name).codes in made for name in self.declared):
@@ -111,7 +116,7 @@ class _Conformer:
 
     def _new(self, name: str) -> StateDict:
         param, declared, precise = self.param, self.declared[name], self.storage.precise
-        initial = self.options[declared.init] if isinstance(declared.init, str) else declared.init
+        initial = initial_value(declared, self.options)
         if declared.per == "tensor":
             return {name: _cell(initial)}
         if declared.per != "element":
@@ -119,11 +124,15 @@ class _Conformer:
             shards.local(line).fill_(initial)
             return {name: line}
         format = self.storage.format_of(name)
-        if not initial:
-            return {buffer.name: self._zeros(buffer) for buffer in format.buffers(name)}
-        values = allocate(param, Buffer(name, precise), self.device)
-        values.fill_(complex(initial, initial) if param.is_complex() else initial)
-        return conversion.encode(param, name, values, format, self.device)
+        if initial:
+            values = allocate(param, Buffer(name, precise), self.device)
+            values.fill_(complex(initial, initial) if param.is_complex() else initial)
+            made = conversion.encode(param, name, values, format, self.device)
+        else:
+            made = {buffer.name: self._zeros(buffer) for buffer in format.buffers(name)}
+        if (scales := made.get(stored.keys_of(name).scales)) is not None:
+            receivers.note_first_scale(scales, abs(initial))
+        return made
 
     def _zeros(self, buffer: Buffer) -> Tensor:
         return allocate(self.param, buffer, self.device).zero_()
@@ -132,6 +141,8 @@ class _Conformer:
         declared = self.declared[name]
         if declared.per == "opaque":
             tensor = stored.find_opaque(self.state, name)
+            if not tensor.numel() and stored.is_unstarted(self.state):  # A saved `Receiver`.
+                return {name: None}
             kept = self._may_keep(name, tensor)
             return {name: tensor if kept else tensor.detach().to(self.device, copy=True)}
         if declared.per == "tensor":
@@ -197,14 +208,24 @@ class _Conformer:
         return made
 
     def _average(self) -> StateDict:
-        """One that is there stays, even while `ema_decay` is off."""
+        """It starts from the weight at the first step, and a step without `ema_decay` ends it."""
         param, source = self.param, self.state
-        if source.get(AVERAGE) is None:
-            if not (self.live and self.storage.averaged):
-                return {}
-            rounding = self.options["rounding"]
-            source = {AVERAGE: stored.master_weight(param, source, rounding, self.device)}
-        format, found = stored.find_moment(param, source, AVERAGE, State())
+        absent = source.get(AVERAGE) is None
+        if not self.live:
+            return {} if absent else self._as_average(source)
+        if not self.storage.averaged:
+            return {}
+        if not (absent or stored.is_unstarted(source)):
+            return self._as_average(source)
+        weight = stored.master_weight(param, source, self.options["rounding"], self.device)
+        if absent:
+            return self._as_average({AVERAGE: weight})
+        made = self._as_average(source)  # In place, as an earlier `state_dict()` refers to it.
+        shards.local(made[AVERAGE]).copy_(shards.local(weight))
+        return made
+
+    def _as_average(self, source: Mapping[str, Any]) -> StateDict:
+        format, found = stored.find_moment(self.param, source, AVERAGE, State())
         return self._converted(AVERAGE, format, found, Nearest(self.storage.precise))
 
     def _layout(self) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hoststep._formats import Format, Nearest
+from hoststep._formats import Format, Nearest, ScaledBytes
 from hoststep._kernels import conversion_kernel, noise_scalars
 from hoststep._placement.binding import bind, run_once
 from hoststep._placement.layout import dense_strides
@@ -56,6 +56,10 @@ def encode(
     buffers = format.buffers(name)
     stored = [allocate(param, buffer, device) for buffer in buffers]
     source = raw(values.resolve_conj()).detach().resolve_neg()
+    if isinstance(format, ScaledBytes) and not format.signed and source.lt(0).any():
+        raise ValueError(
+            f"state {name!r} is declared nonnegative, and has negative values that int8 cannot hold"
+        )
     into = [
         raw_buffer(t, buffer, source.numel()) for t, buffer in zip(stored, buffers, strict=True)
     ]

@@ -16,7 +16,7 @@ from hoststep._kernels import AVERAGE, Rule, State
 from hoststep._options import number
 from hoststep._placement import shards
 from hoststep._placement.checks import check_addressable
-from hoststep._state import conversion
+from hoststep._state import borrowed, conversion, receivers
 from hoststep._state.tensors import (
     BLOCK_LAYOUT_KEY,
     ORDINAL_KEY,
@@ -26,6 +26,11 @@ from hoststep._state.tensors import (
     block_layout,
     expected_form,
     line_shape,
+)
+
+ANOTHER_SHARDING = (
+    "its int8 state was saved with another sharding, and has not been converted; load it with "
+    "set_state_dict into an optimizer that has taken no step"
 )
 
 _formed_for = WeakIdKeyDictionary()
@@ -55,8 +60,19 @@ def users_own(state: Mapping[str, Any], rule: Rule) -> StateDict:
     return {key: value for key, value in state.items() if key not in _our_keys(rule)}
 
 
+def is_unstarted(state: Mapping[str, Any]) -> bool:
+    """Whether it has a count of 0: it was made ahead of the first step, for a load to fill."""
+    count = state.get("step")
+    if isinstance(count, Tensor) and count.numel() == 1:
+        check_readable(count, "state 'step'")
+        return not count
+    return isinstance(count, int | float) and count == 0
+
+
 def in_force(param: Tensor, state: Mapping[str, Any], rule: Rule) -> Mapping[str, Any]:
-    """Live state, without what a user's change has made void. They need not know of all of it."""
+    """Live state, ready to be written, less the parts that a change by the user has outdated."""
+    state = receivers.unwrapped(state)
+    borrowed.settle(state.values())
     void = {
         key  # The weight has grown, or been pruned.
         for key in (RESIDUAL_KEY, AVERAGE)
@@ -124,26 +140,28 @@ def is_layout_of(param: Tensor, layout: Tensor) -> bool:
     return alike and _formed_for.setdefault(layout, param.shape) == param.shape
 
 
-def read_block_order(param: Tensor, state: Mapping[str, Any]) -> list[int]:
-    """The memory order in which the state's blocks were formed."""
+def read_block_layout(param: Tensor, state: Mapping[str, Any]) -> list[list[int]]:
+    """The memory order and the division into shards in which the state's blocks were formed."""
     layout = state.get(BLOCK_LAYOUT_KEY)
     if not isinstance(layout, Tensor) or layout.shape != (2, param.dim()):
         raise ValueError(f"int8 state needs {BLOCK_LAYOUT_KEY!r}, of shape {(2, param.dim())}")
     check_readable(layout, f"state {BLOCK_LAYOUT_KEY!r}")
     if (shape := _formed_for.get(layout, param.shape)) != param.shape:
         raise ValueError(
-            f"its int8 state has the scales of shape {tuple(shape)}, and codes mean nothing under "
-            "other scales; grow or prune the moments of state_dict(portable=True) instead"
+            f"its int8 state was made for a weight of shape {tuple(shape)}, and cannot be resized; "
+            "grow or prune the moments of state_dict(portable=True) instead"
         )
     order, division = layout.tolist()
-    if division != shards.division(param):
-        raise ValueError(
-            "its int8 state was saved with another sharding; load it as it was sharded, give its "
-            "state_dict() to an optimizer with fp32 state, and save that"
-        )
     if sorted(order) != list(range(param.dim())):
         raise ValueError(f"state {BLOCK_LAYOUT_KEY!r} has no order of dimensions: {order}")
-    return [int(dim) for dim in order]
+    return [list(map(int, order)), list(map(int, division))]
+
+
+def read_block_order(param: Tensor, state: Mapping[str, Any]) -> list[int]:
+    order, division = read_block_layout(param, state)
+    if division != shards.division(param):
+        raise ValueError(ANOTHER_SHARDING)
+    return order
 
 
 def find_shaped(state: Mapping[str, Any], key: str, shape: tuple[int, ...]) -> Tensor:
@@ -196,7 +214,7 @@ def find_opaque(state: Mapping[str, Any], name: str) -> Tensor:
     return tensor
 
 
-def _was_cast(state: Mapping[str, Any]) -> bool:
+def was_cast(state: Mapping[str, Any]) -> bool:
     """A wrapper's load_state_dict is torch's, which casts all state to the weight's dtype."""
     layout = state.get(BLOCK_LAYOUT_KEY)
     return isinstance(layout, Tensor) and layout.is_floating_point()
@@ -209,6 +227,12 @@ def _uncast(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Tensor:
             "call the hoststep optimizer's own load_state_dict"
         )
     return find_shaped(state, buffer.name, expected_form(param, buffer)[1]).to(buffer.dtype)
+
+
+def coded_format(state: Mapping[str, Any], name: str, declared: State) -> Format:
+    # fp16 holds the codes of either format, so those that were cast are read as fine ones.
+    fine = was_cast(state) or getattr(state[keys_of(name).codes], "dtype", None) is torch.float16
+    return moment_format(torch.int8, not declared.nonnegative, fine=fine)
 
 
 def find_moment(
@@ -224,10 +248,8 @@ def find_moment(
             raise TypeError(f"state {name!r} has dtype {dtype}, but must be floating-point")
         format = Nearest(dtype.to_real())
     else:
-        # fp16 holds the codes of either format, so those that were cast are read as fine ones.
-        fine = _was_cast(state) or getattr(state[codes], "dtype", None) is torch.float16
-        format = moment_format(torch.int8, not declared.nonnegative, fine=fine)
-        if _was_cast(state):
+        format = coded_format(state, name, declared)
+        if was_cast(state):
             state = {buffer.name: _uncast(param, state, buffer) for buffer in format.buffers(name)}
     return format, [find_tensor(param, state, buffer) for buffer in format.buffers(name)]
 
@@ -240,6 +262,14 @@ def find_residual(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Te
     if getattr(residual, "dtype", None) is torch.int32:  # As a DTensor's is saved.
         residual = find_shaped(state, buffer.name, tuple(param.shape)).short()
     return find_tensor(param, {buffer.name: residual}, buffer)
+
+
+def find_average(param: Tensor, state: Mapping[str, Any]) -> Tensor | None:
+    """None until the weight has taken a step, since the average starts from the weight of then."""
+    if getattr(state.get(AVERAGE), "shape", None) != param.shape or is_unstarted(state):
+        return None
+    borrowed.settle([state[AVERAGE]])
+    return find_shaped(state, AVERAGE, tuple(param.shape))
 
 
 def master_weight(

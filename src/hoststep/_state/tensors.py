@@ -16,6 +16,8 @@ from hoststep._placement.layout import dense_strides, memory_order
 ORDINAL_KEY = "noise_ordinal"
 BLOCK_LAYOUT_KEY = "block_layout"
 RESIDUAL_KEY = "weight_residual"
+IN_GROUP = ("group", "optimizer")
+"""State that is declared `per` one of these stands in the param groups."""
 WEIGHT_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
 
 StateDict = dict[str, Any]
@@ -78,8 +80,7 @@ def allocate_line(param: Any, declared: State, dtype: torch.dtype, device: torch
     shape = line_shape(param, declared)
     if not shards.is_sharded(param):
         return torch.empty(shape, dtype=dtype, device=device)
-    in_mesh = param.device_mesh.get_coordinate() is not None
-    own_shape = line_shape(shards.local(param), declared) if in_mesh else (0,)
+    own_shape = line_shape(shards.local(param), declared) if shards.is_here(param) else (0,)
     placements = shards.placements_along(param, declared.dims(param.dim()))
     shard = torch.empty(own_shape, dtype=dtype, device=device)
     return shards.wrap(shard, param.device_mesh, placements, shape)

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from torch import Tensor
-
 from hoststep._ir.interpreter import work_out
 from hoststep._kernels import AVERAGE
 from hoststep._kernels.around import average_kernel
@@ -19,13 +17,14 @@ def find(slots: Iterable[ParameterSlot], states: States) -> list[ParameterSlot]:
     """Those that have an average to move, checked. One that never stepped is its own average."""
     found = {}
     for slot in slots:
-        average = states.get(slot.weight, {}).get(AVERAGE)
-        fits = isinstance(average, Tensor) and average.shape == slot.weight.shape
-        if fits and slot.group.read["ema_decay"] is not None:
-            with Naming(slot.name):
+        if slot.group.read["ema_decay"] is None:
+            continue
+        with Naming(slot.name):
+            average = stored.find_average(slot.weight, states.get(slot.weight, {}))
+            if average is not None:
                 stored.check_readable(slot.weight, "the weight")
-                check_writable(raw(states[slot.weight][AVERAGE]), f"state {AVERAGE!r}")
-            found[id(slot.weight)] = slot
+                check_writable(raw(average), f"state {AVERAGE!r}")
+                found[id(slot.weight)] = slot
     return list(found.values())
 
 

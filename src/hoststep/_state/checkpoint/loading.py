@@ -1,43 +1,50 @@
 """Checks a checkpoint, and converts it into an optimizer's groups and state."""
 
+import copy
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
-from hoststep._kernels import Rule
+from hoststep._kernels import AVERAGE, Rule
+from hoststep._kernels.update import AVERAGED_STEPS
 from hoststep._options import FORMAT_VERSION, TORCH_SWITCHES, VERSION_KEY, is_on, parameter_name
 from hoststep._placement import shards
 from hoststep._placement.checks import Naming
 from hoststep._placement.interrupts import Uninterrupted
 from hoststep._placement.layout import memory_order
-from hoststep._state import stored
-from hoststep._state.checkpoint import partial_loads
+from hoststep._placement.uncompiled import uncompiled
+from hoststep._state import borrowed, receivers, stored
+from hoststep._state.checkpoint import bitsandbytes, foreign, notes, partial_loads, resharding
+from hoststep._state.checkpoint.foreign import check_is_ours as check_is_ours
 from hoststep._state.checkpoint.mapped_files import copy_out_of_files
-from hoststep._state.conform import conformed
+from hoststep._state.conform import conformed, initial_value
 from hoststep._state.storage import Storage, storage_for
-from hoststep._state.tensors import ORDINAL_KEY, StateDict
+from hoststep._state.tensors import IN_GROUP, ORDINAL_KEY, StateDict, state_device
 
 Groups = Sequence[dict[str, Any]]
 
 STORAGE_OPTIONS = ("state_dtype", "rounding", "undo", "offload", "release_grads", "device_budget")
-_FROM_CONSTRUCTOR = (*STORAGE_OPTIONS, *TORCH_SWITCHES, VERSION_KEY, "rule")
+_FROM_CONSTRUCTOR = (*STORAGE_OPTIONS, *TORCH_SWITCHES, VERSION_KEY, "rule", notes.NOTES_KEY)
 _GUARDS = ("max_grad_norm", "skip_nonfinite", "ema_decay")
+_REFUSAL = "cannot load the checkpoint"
+_AVERAGE_IS_BEHIND = (
+    "another optimizer has taken steps since the checkpoint's average of the weights was last "
+    "updated, so the average starts afresh"
+)
 
-_TELLTALES = {
-    "exp_avg": "betas",
-    "exp_avg_sq": "eps",
-    "exp_inf": "eps",
-    "mu_product": "momentum_decay",
-    "square_avg": "alpha",
-    "acc_delta": "rho",
-    "momentum_buffer": "ns_steps",
-}
-"""Some optimizers keep all that another does, and more. This state with this option shows one."""
+
+class Saved(NamedTuple):
+    """What a checkpoint holds for one parameter."""
+
+    group: int
+    param: Tensor
+    state: Any
+    name: str
 
 
 def parameters(groups: Groups, saved_groups: Groups) -> Iterator[tuple[int, Tensor, Any, str]]:
@@ -65,20 +72,60 @@ def check_groups(groups: Groups, checkpoint: Mapping[str, Any]) -> None:
         )
 
 
-def merge_groups(groups: Groups, checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The checkpoint's groups, with the options that are the constructor's to choose."""
-    check_groups(groups, checkpoint)
-    merged = []
-    for group, saved in zip(groups, checkpoint["param_groups"], strict=True):
-        if (version := saved.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
-            raise ValueError(
-                f"the checkpoint has format version {version!r}, and this hoststep reads version "
-                f"{FORMAT_VERSION}; upgrade hoststep to load a newer one"
-            )
-        merged.append(
-            group | {n: value for n, value in saved.items() if n not in _FROM_CONSTRUCTOR}
+def _merged(
+    group: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    rule: Rule,
+    fixed: Mapping[str, Any],
+    states: Sequence[Mapping[str, Any]],
+) -> dict[str, Any]:
+    """The saved group, with the options that are the constructor's to choose."""
+    if (version := saved.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version!r}, and this hoststep reads version "
+            f"{FORMAT_VERSION}; upgrade hoststep to load a newer one"
         )
+    notes.check_rule(saved, group, rule)
+    if VERSION_KEY not in saved and any(bitsandbytes.wrote(state, rule) for state in states):
+        saved = bitsandbytes.translate_group(saved, rule)
+    begun = [s for s in states if holds_any(s, rule.states) and not stored.is_unstarted(s)]
+    taken = foreign.translate_group(saved, group, rule, fixed)
+    if "step" not in group and any(s.get("step") is None for s in begun):
+        taken.pop("step", None)  # It becomes each weight's count.
+    merged = {**group, **{n: v for n, v in taken.items() if n not in _FROM_CONSTRUCTOR}, **fixed}
+    for name, declared in rule.states.items():
+        if declared.per not in IN_GROUP:
+            continue
+        if name in taken:
+            merged[name] = stored.read_number(taken, name)
+        elif begun:
+            raise ValueError(f"it has no {name!r}, which is part of {rule.name}'s state")
+        elif name in merged:
+            merged[name] = float(initial_value(declared, merged))
     return merged
+
+
+def merge_groups(
+    groups: Groups,
+    checkpoint: Mapping[str, Any],
+    rules: Sequence[Rule],
+    fixed: Sequence[Mapping[str, Any]],
+) -> list[dict[str, Any]]:
+    """The groups after the load. `fixed` are the options that each one's class decides."""
+    check_groups(groups, checkpoint)
+    claimed, merged = claim_states(groups, checkpoint)[0], []
+    for index, (group, saved) in enumerate(zip(groups, checkpoint["param_groups"], strict=True)):
+        states = [each.state for each in claimed if each.group == index]
+        with Naming(f"{_REFUSAL}: param group {index}"):
+            merged.append(_merged(group, saved, rules[index], fixed[index], states))
+    return merged
+
+
+def restart_lost_warmup(groups: Groups, states: Mapping[Any, Any]) -> None:
+    """An average that starts afresh warms up afresh."""
+    if not any(isinstance(state, Mapping) and AVERAGE in state for state in states.values()):
+        for group in groups:
+            group.update(dict.fromkeys(group.keys() & {AVERAGED_STEPS}, 0.0))
 
 
 def warn_of_lost_guard(name: str) -> None:
@@ -104,20 +151,20 @@ def as_index(key: Any) -> Any:
 
 def claim_states(
     groups: Groups, checkpoint: Mapping[str, Any]
-) -> tuple[list[tuple[int, Tensor, Any, str]], dict[Any, Any]]:
-    """Each parameter's group, tensor, saved state and name; and the state that is of none."""
+) -> tuple[list[Saved], dict[Any, Any]]:
+    """The saved state of each parameter that has any; and the state that is of no parameter."""
     unclaimed, claimed = dict(checkpoint["state"]), []
     for group, param, key, name in parameters(groups, checkpoint["param_groups"]):
         index = as_index(key)
         spellings = (index, str(index)) if isinstance(index, int) else (key,)
         popped = [unclaimed.pop(spelling, None) for spelling in spellings]
         found = [saved for saved in popped if saved is not None]
-        with Naming(f"cannot load the checkpoint: {name}"):
+        with Naming(f"{_REFUSAL}: {name}"):
             if len(found) > 1:
                 raise ValueError(f"it has state under both {index} and '{index}'")
             if found and not isinstance(found[0], Mapping):
                 raise TypeError(f"its state must be a dict, not {type(found[0]).__name__}")
-        claimed += [(group, param, saved, name) for saved in found if saved]
+        claimed += [Saved(group, param, saved, name) for saved in found if saved]
     return claimed, unclaimed
 
 
@@ -130,29 +177,9 @@ def refuse_strays(unclaimed: Mapping[Any, Any], names: Collection[str]) -> None:
     for key, saved in unclaimed.items():
         if holds_any(saved, names):
             raise ValueError(
-                f"cannot load the checkpoint: it has state under {key!r}, which none of its "
+                f"{_REFUSAL}: it has state under {key!r}, which none of its "
                 "param groups lists, and no state under the keys that they do"
             )
-
-
-def check_is_ours(
-    saved: Mapping[str, Any],
-    saved_group: Mapping[str, Any],
-    names: Collection[str],
-    options: Mapping[str, Any],
-    begun: bool,
-) -> None:
-    """Refuses another optimizer's state. `names` are this one's; `begun` is whether any is there.
-
-    A key of the user's may have a familiar name too, so the group must tell the same story.
-    """
-    signs = [key for key, option in _TELLTALES.items() if option in saved_group.keys() - options]
-    numbers = (name for name, value in options.items() if type(value) in (float, tuple))
-    if not begun and any(name not in saved_group for name in numbers):
-        signs += [key for key, value in saved.items() if isinstance(value, Tensor)]
-    for key in signs:
-        if key != "step" and (key not in names or not begun) and stored.holds(saved, key):
-            raise ValueError(f"its state has {key!r}, so it is another optimizer's")
 
 
 def copy_of_users_own(value: Any, device: torch.device | None) -> Any:
@@ -171,7 +198,7 @@ def _load_state(
 ) -> StateDict:
     def keeps(key: str, tensor: Tensor) -> bool:
         # Offload is for state that fills the host, where a second copy would not fit.
-        shareable = options["offload"] or tensor is live.get(key)
+        shareable = tensor is live.get(key) or (options["offload"] and borrowed.may_borrow(tensor))
         shard = shards.local(tensor)
         dense = shard.layout is torch.strided and shard.permute(memory_order(shard)).is_contiguous()
         return shareable and dense and not tensor.requires_grad and not tensor.is_inference()
@@ -179,10 +206,37 @@ def _load_state(
     rule, device = storage.rule, None if options["offload"] else param.device
     if saved.get("step") is None and not holds_any(saved, rule.states):
         return dict(copy_of_users_own(saved, device))
-    sparse = [name for name, _ in storage.moments if getattr(saved.get(name), "is_sparse", False)]
-    dense = {name: saved[name].to_dense() for name in sparse}  # torch's SGD keeps some so.
-    state = conformed(param, saved | dense, storage, options, keeps)
+    saved = resharding.fitted(param, saved, rule, state_device(param, options))
+    state = conformed(param, saved, storage, options, keeps)
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value is saved.get(key) and value is not live.get(key):
+            state[key] = borrowed.borrow(saved[key])
     return state | dict(copy_of_users_own(stored.users_own(saved, rule), device))
+
+
+def _refuse_other_names(
+    saved: StateDict, saved_group: Mapping[str, Any], position: int, storage: Storage
+) -> None:
+    """State under keys that the rule does not know would start it afresh, unless it is a user's."""
+    rule = storage.rule
+    used = {n for n in storage.trace.states if rule.states[n].per not in (*IN_GROUP, "opaque")}
+    if not used or not notes.has_only_unknown_tensors(saved, rule):
+        return
+    if notes.NOTES_KEY in saved_group:
+        is_users = position in notes.only_own_keys(saved_group)
+    else:
+        stepped = saved.get("step") is not None and not stored.is_unstarted(saved)
+        is_users = VERSION_KEY in saved_group and not (stepped and used - storage.optional)
+    if not is_users:
+        raise stored.missing(saved, min(used))
+
+
+def _is_behind(saved: StateDict, averaged_steps: int, live: StateDict) -> bool:
+    """torch.optim keeps an average through a load and a save, and does not update it."""
+    count = saved.get("step")
+    # torch.distributed.checkpoint fills the live count, and leaves the notes as they were.
+    comparable = AVERAGE in saved and count is not None and count is not live.get("step")
+    return comparable and 0 < averaged_steps < stored.read_step(saved)
 
 
 def load_states(
@@ -196,54 +250,63 @@ def load_states(
     claimed, unclaimed = claim_states(groups, checkpoint)
     if not claimed:
         refuse_strays(unclaimed, {name for rule in rules for name in rule.states})
+    positions = {param: i for group in groups for i, param in enumerate(group["params"])}
+    averaged_steps = list(map(notes.averaged_steps, checkpoint["param_groups"]))
     loaded: dict[Any, Any] = {}
-    ordinals = {}
+    ordinals, behind = {}, False
     for group, param, saved, name in claimed:
         saved_group, own = checkpoint["param_groups"][group], live.get(param, {})
-        with Naming(f"cannot load the checkpoint: {name}"):
-            rule, options = rules[group], options_for(group, param)
-            storage = storage_for(param, rule, options)
-            of_rule = {option: options[option] for option in rule.parameters}
-            begun = holds_any(saved, storage.trace.states)
-            check_is_ours(saved, saved_group, rule.states, of_rule, begun)
+        with Naming(f"{_REFUSAL}: {name}"):
+            rule, options, position = rules[group], options_for(group, param), positions[param]
+            storage, saved = storage_for(param, rule, options), receivers.unwrapped(saved)
+            from_bitsandbytes = VERSION_KEY not in saved_group and bitsandbytes.wrote(saved, rule)
+            if from_bitsandbytes:
+                saved = bitsandbytes.translate_state(param, saved, rule)
+            saved = foreign.translate_state(param, saved, saved_group, rule)
+            if notes.NOTES_KEY not in saved_group and not from_bitsandbytes:
+                of_rule = {option: options[option] for option in rule.parameters}
+                begun = holds_any(saved, storage.trace.states)
+                check_is_ours(saved, saved_group, rule.states, of_rule, begun)
+            _refuse_other_names(saved, saved_group, position, storage)
             as_int8 = saved_group.get("state_dtype") == "torch.int8"
-            saved = partial_loads.loaded_part(saved, own, storage, as_int8)
+            for key in partial_loads.check_filled(saved, own, storage, as_int8):
+                del saved[key]
+            if _is_behind(saved, averaged_steps[group][position], own):
+                behind = True
+                del saved[AVERAGE]
             loaded[param] = _load_state(param, saved, storage, options, own)
             if ORDINAL_KEY in saved and (storage.takes_noise or not storage.moments):
                 ordinals[param] = stored.read_ordinal(saved)
+    if behind:
+        warnings.warn(_AVERAGE_IS_BEHIND, UserWarning, stacklevel=2)
     return loaded | unclaimed, ordinals
 
 
+@uncompiled
 def load_whole(
     optimizer: Optimizer,
     checkpoint: dict[str, Any],
     convert: Callable[[dict[str, Any]], tuple[dict[Any, Any], list[dict[str, Any]]]],
     afterwards: Callable[[], None],
 ) -> None:
-    """torch's load, with the state and the groups that `convert` makes of the checkpoint.
+    """Does what torch's load does, with the state and the groups that `convert` makes.
 
-    torch would cast all state to the weight's dtype, so state goes round it: taken out after the
-    user's pre-hooks, and put in before their post-hooks. Between those, signals wait.
+    torch's own would cast all state to the weight's dtype.
     """
-    states: dict[Any, Any] = {}
-
-    def take_out(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        converted, groups = convert(saved)
-        copy_out_of_files(converted)
-        states.update(converted)
-        waiting.enter_context(Uninterrupted())
-        return {"state": {}, "param_groups": groups}
-
-    def put_in(_: Optimizer) -> None:
-        optimizer.state.update(states)
-        afterwards()
-        waiting.close()
-
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        ExitStack() as waiting,
-        optimizer.register_load_state_dict_pre_hook(take_out),
-        optimizer.register_load_state_dict_post_hook(put_in, prepend=True),
-    ):
-        Optimizer.load_state_dict(optimizer, checkpoint)
+    checkpoint = checkpoint.copy()
+    for before in optimizer._optimizer_load_state_dict_pre_hooks.values():
+        checkpoint = checkpoint if (given := before(optimizer, checkpoint)) is None else given
+    with torch.inference_mode(False), torch.no_grad():
+        states, saved_groups = convert(checkpoint)
+        copy_out_of_files(states)
+        groups = [
+            {key: group[key] for key in group.keys() & {"param_names"}}
+            | copy.deepcopy(saved | {"params": None})
+            | {"params": group["params"]}
+            for group, saved in zip(optimizer.param_groups, saved_groups, strict=True)
+        ]
+        with Uninterrupted():
+            optimizer.__setstate__({"state": defaultdict(dict, states), "param_groups": groups})
+            afterwards()
+    for after in optimizer._optimizer_load_state_dict_post_hooks.values():
+        after(optimizer)

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer
 
 from hoststep._kernels import Rule
 from hoststep._options import SHARED, plain
 from hoststep._placement import shards
 from hoststep._placement.checks import Naming
-from hoststep._state import conversion, stored
-from hoststep._state.checkpoint import partial_loads
+from hoststep._placement.uncompiled import uncompiled
+from hoststep._state import conversion, receivers, stored
+from hoststep._state.checkpoint import notes, partial_loads
 from hoststep._state.checkpoint.loading import STORAGE_OPTIONS, Groups, parameters
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, ORDINAL_KEY, RESIDUAL_KEY
 
@@ -31,6 +33,48 @@ def plain_groups(groups: Groups, options: Container[str]) -> list[dict[str, Any]
     return [{name: as_saved(name, value) for name, value in group.items()} for group in groups]
 
 
+@uncompiled
+def save_whole(
+    optimizer: Optimizer, convert: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Does what torch's `state_dict()` does, and converts the result before the user's hooks."""
+    for before in optimizer._optimizer_state_dict_pre_hooks.values():
+        before(optimizer)
+    indices: dict[Any, int] = {}
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    for index, param in enumerate(params):
+        indices.setdefault(param, index)
+    groups = [g | {"params": [indices[p] for p in g["params"]]} for g in optimizer.param_groups]
+    states = {indices[k] if isinstance(k, Tensor) else k: v for k, v in optimizer.state.items()}
+    checkpoint = convert({"state": states, "param_groups": groups})
+    for after in optimizer._optimizer_state_dict_post_hooks.values():
+        checkpoint = checkpoint if (given := after(optimizer, checkpoint)) is None else given
+    return checkpoint
+
+
+def _saved_group(group: dict[str, Any], rule: Rule, states: Mapping[Any, Any]) -> dict[str, Any]:
+    (saved,) = plain_groups([group], {*rule.parameters, *SHARED})
+    if "rule" in saved:
+        saved["rule"] = rule.name
+    found = (states.get(key) for key in group["params"])
+    of_weights = [state if isinstance(state, Mapping) else {} for state in found]
+    return saved | {notes.NOTES_KEY: notes.write(rule, of_weights)}
+
+
+def _with_receivers(state: _State, rule: Rule, device: torch.device) -> _State:
+    """State that has taken no step, ready for torch.distributed.checkpoint to load into."""
+    made = {}
+    for name, declared in rule.states.items():
+        if isinstance(state.get(key := stored.keys_of(name).scales), Tensor):
+            made[key] = receivers.for_scales(state, key)
+        if declared.per == "opaque" and name in state and state[name] is None:
+            made[name] = receivers.Receiver.of(state, name, torch.empty(0, device=device))
+    # With full_state_dict, that library wants all tensors that have a dimension on one device.
+    if isinstance(layout := state.get(BLOCK_LAYOUT_KEY), Tensor) and layout.device != device:
+        made[BLOCK_LAYOUT_KEY] = receivers.Receiver.of(state, BLOCK_LAYOUT_KEY, layout.to(device))
+    return {**state, **made} if made else state
+
+
 def _converted(
     groups: Groups,
     checkpoint: dict[str, Any],
@@ -45,7 +89,7 @@ def _converted(
                     param, stored.in_force(param, live, rules[group]), rules[group]
                 )
     saved_groups = [
-        plain_groups([group], {*rule.parameters, *SHARED})[0]
+        _saved_group(group, rule, states)
         for group, rule in zip(checkpoint["param_groups"], rules, strict=True)
     ]
     return checkpoint | {"state": states, "param_groups": saved_groups}
@@ -58,7 +102,14 @@ def make_checkpoint(
     ordinals: Mapping[Tensor, int],
 ) -> dict[str, Any]:
     def as_saved(param: Tensor, state: _State, rule: Rule) -> _State:
-        partial_loads.prepare(state)
+        partial_loads.note_versions(state)
+        if stored.is_unstarted(state):
+            shaped = (
+                v
+                for k, v in state.items()
+                if isinstance(v, Tensor) and v.dim() and k != BLOCK_LAYOUT_KEY
+            )
+            state = _with_receivers(state, rule, next(shaped, param).device)
         if "step" in state and param in ordinals and ORDINAL_KEY not in state:
             state = {**state, ORDINAL_KEY: ordinals[param]}
         residual: Any = state.get(RESIDUAL_KEY)
