@@ -2,13 +2,14 @@ import json
 import math
 import os
 import weakref
+from collections import Counter
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import pytest
 import torch
 
-from hoststep._backends import Work, launch
+from hoststep._backends import Row, Work, launch
 from hoststep._cli import main, terminal
 from hoststep._cli.bench import peers, race
 from hoststep._cli.bench.bytes_only import (
@@ -122,6 +123,23 @@ def test_the_bytes_only_loop_counts_its_bytes_and_changes_none(name, bytes_an_el
     assert moved(traffic) == (workload.elements, round(bytes_an_element * workload.elements))
     assert 2 * device_copy(traffic)().nbytes == moved(traffic)[1]
     assert contents() == before
+
+
+@pytest.mark.parametrize("rule", ["Adafactor", "CAME", "Prodigy", "AdamWScheduleFree"])
+def test_the_limit_reads_each_tensor_as_often_as_the_step_does(rule, monkeypatch):
+    made, make = set(), Row.__init__
+
+    def note(row, kernel, elements, *args, **kwargs):
+        make(row, kernel, elements, *args, **kwargs)
+        made.update([kernel] * (elements == workload.elements))
+
+    monkeypatch.setattr(Row, "__init__", note)
+    optimizer = our_optimizer(rule, workload := Workload(SHAPES[:1], torch.float32))
+    optimizer.step()
+    (traffic,) = traffic_of(optimizer, rule)
+    whole = {"grad", *traffic.written}
+    reads = Counter(b.name for kernel in made for b in kernel.loaded if b.name in whole)
+    assert reads == Counter(chain(*traffic.earlier_reads, whole))
 
 
 def test_the_bytes_only_kernel_keeps_every_load_and_store(target):
