@@ -9,6 +9,8 @@ from hoststep._backends.cpu.backend import CpuBackend
 from hoststep._backends.cpu.formulas import Formulas
 from hoststep._backends.cpu.launch import sparing_a_core, workshop
 from hoststep._backends.cpu.targets import requested_target
+from hoststep._backends.gpu.cuda.backend import CUDA
+from hoststep._backends.gpu.sycl.backend import SYCL
 from hoststep._backends.row import BACKENDS, Numbers, Row, Work, backend_for
 from hoststep._backends.strides import Strides
 from hoststep._backends.words import start_of
@@ -27,7 +29,7 @@ __all__ = [
     "sparing_a_core",
 ]
 
-BACKENDS.append(CpuBackend())
+BACKENDS.extend((CpuBackend(), SYCL, CUDA))
 
 
 def check_served(device: torch.device) -> None:

@@ -62,15 +62,22 @@ class Backend(Protocol):
 BACKENDS: list[Backend] = []
 """The CPU's comes first. A device goes to the last one that serves it."""
 
+_OFFLOAD = "pass offload=True to keep the state on the host and update it there"
+_ADVICE = {
+    "meta": "give them memory first, as with to_empty()",
+    "mps": "keep these weights on the CPU, or give them to torch.optim",
+}
+
 
 def backend_for(device: torch.device) -> Backend:
     for backend in reversed(BACKENDS):
         if backend.serves(device):
             return backend
-    raise ValueError(
-        f"hoststep has no kernels for {device.type} tensors; pass offload=True to keep the state "
-        "on the host and update it there"
-    )
+    raise unserved(f"tensors on {device}", _ADVICE.get(device.type, _OFFLOAD))
+
+
+def unserved(what: str, advice: str = _OFFLOAD) -> ValueError:
+    return ValueError(f"hoststep has no kernels for {what}; {advice}")
 
 
 class Numbers(NamedTuple):
@@ -103,10 +110,12 @@ class Row:
         numbers: Numbers | None = None,
         spare: int = 0,
         scalars: "Doubles | None" = None,
+        backend: Backend | None = None,
     ) -> None:
         """A kernel that reduces by line walks `planes` of `plane`, a height and a width.
 
         Their number need only be given if they are empty. `scalars` is another row's, to share.
+        `backend` overrules the device's own.
         """
         self.kernel, self.elements, self.strides, self.device = kernel, elements, strides, device
         self.ordinal, self.first_index, self.numbers = ordinal, first_index, numbers
@@ -119,7 +128,7 @@ class Row:
         if len(self.scalars) < wanted:
             raise ValueError(f"{kernel} takes {wanted} scalars, not {len(self.scalars)}")
 
-        backend = backend_for(device) if kernel.buffers else None
+        backend = (backend or backend_for(device)) if kernel.buffers else None
         self.record = record = backend.prepare(self) if backend else Record()
         record.backend = 1 << BACKENDS.index(backend) if backend else 0
         record.stop, record.ordinal, record.first_index = elements, ordinal, first_index

@@ -8,18 +8,34 @@ from rich.table import Table
 
 from hoststep._cli import machine, terminal
 from hoststep._cli.report.findings import gather
+from hoststep._cli.report.gpus import typical_ptx
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print JSON")
+    output.add_argument(
+        "--ptx", action="store_true", help="print only the PTX of typical kernels; needs no GPU"
+    )
 
 
-def _self_check(results: dict[str, str | None] | None) -> str:
+def _self_check(results: dict[str, str | None] | None, oracle: str) -> str:
     if results is None:
         return "not run"
     failures = [f"{name}: {failure}" for name, failure in results.items() if failure]
-    tally = f"{len(results) - len(failures)} of {len(results)} kernels match the interpreter"
+    tally = f"{len(results) - len(failures)} of {len(results)} kernels match the {oracle}"
     return "\n".join([tally, *failures])
+
+
+def _gpus(gpus: list[dict[str, Any]] | None) -> str:
+    if gpus is None:
+        return "not checked"
+    lines = (
+        f"{gpu['device']} {gpu['name']}: "
+        + ("no kernels" if gpu["unserved"] else _self_check(gpu["self_check"], "CPU"))
+        for gpu in gpus
+    )
+    return "\n".join(lines) or "none"
 
 
 def _rows(findings: dict[str, Any]) -> dict[str, str]:
@@ -40,7 +56,8 @@ def _rows(findings: dict[str, Any]) -> dict[str, str]:
         if memory
         else "none",
         "SYCL devices": "\n".join(findings["sycl_devices"]) or "none",
-        "Self-check": _self_check(findings["self_check"]),
+        "Self-check": _self_check(findings["self_check"], "interpreter"),
+        "GPUs": _gpus(findings["gpus"]),
     }
 
 
@@ -58,6 +75,9 @@ def _print(findings: dict[str, Any]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.ptx:
+        print(typical_ptx(), end="")
+        return 0
     with terminal.chatter_to_stderr():
         findings = gather()
     if arguments.json:

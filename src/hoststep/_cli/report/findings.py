@@ -12,8 +12,9 @@ from hoststep._backends.cpu import openmp
 from hoststep._backends.cpu.collective import DIRECTORY, REGION_BYTES
 from hoststep._backends.cpu.targets import available_targets, host_features, target_name
 from hoststep._backends.cpu.threads import choose_threads, usable_cores
-from hoststep._backends.sycl.devices import list_devices
+from hoststep._backends.gpu.sycl.devices import list_devices
 from hoststep._cli import machine
+from hoststep._cli.report.gpus import list_gpus
 from hoststep._cli.report.self_check import self_check
 from hoststep._cli.terminal import describe
 from hoststep._probe import native
@@ -127,6 +128,19 @@ def _kernels(notes: Notes) -> dict[str, str | None]:
     return results
 
 
+def _gpus(notes: Notes) -> list[dict[str, Any]]:
+    gpus = list_gpus()
+    for gpu in gpus:
+        if gpu["unserved"]:
+            notes.advice.append(f"{gpu['device']}: {gpu['unserved']}.")
+        elif any(gpu["self_check"].values()):
+            notes.problems.append(
+                f"Kernels failed on {gpu['device']}, so steps that need them raise. Pass "
+                "offload=True, and report a bug with `hoststep report --json`."
+            )
+    return gpus
+
+
 def gather() -> dict[str, Any]:
     notes = Notes()
     findings = {
@@ -146,7 +160,9 @@ def gather() -> dict[str, Any]:
     if findings["target"] == "sycl" and not findings["sycl_devices"]:
         notes.problems.append(
             "HOSTSTEP_TARGET=sycl, but there is no SYCL device. Unset it, or install "
-            "'hoststep[xpu]' and a SYCL runtime."
+            "dpctl and a SYCL runtime: pip install dpctl intel-opencl-rt"
         )
-    findings["self_check"] = None if notes.problems else _kernels(notes)
+    can_run = not notes.problems
+    findings["self_check"] = _kernels(notes) if can_run else None
+    findings["gpus"] = _gpus(notes) if can_run else None
     return findings | {"problems": notes.problems, "advice": notes.advice}

@@ -1,8 +1,6 @@
 """Runs compiled kernels against the interpreter, on this machine and in this environment."""
 
-import math
 from collections.abc import Iterator
-from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -10,20 +8,13 @@ import torch
 from torch import Tensor
 
 import hoststep
+from hoststep._cli.report.kernels import kernel_of, options_of
 from hoststep._cli.terminal import describe
 from hoststep._formats import FLOAT_DTYPES, ROUNDINGS, weight_format
 from hoststep._ir import Buffer, Kernel
 from hoststep._ir.interpreter import interpret, work_out
-from hoststep._kernels import (
-    Update,
-    formula_for,
-    noise_scalars,
-    numbers_of,
-    square_sum_kernel,
-    update_kernel,
-)
+from hoststep._kernels import formula_for, noise_scalars, numbers_of, square_sum_kernel
 from hoststep._placement.binding import bind, run_once
-from hoststep._state.storage import storage_for
 
 _OPTIMIZERS: dict[Any, dict[str, Any]] = {
     hoststep.Adam: {"amsgrad": True},
@@ -32,12 +23,10 @@ _OPTIMIZERS: dict[Any, dict[str, Any]] = {
     hoststep.Lion: {},
     hoststep.Lamb: {},
 }
-_NUMBERS = {"state.step": 2.0, "grad.factor": 0.5, "clip.factor": 0.75, "prescale": 0.25}
+_NUMBERS = {"state.step": 2.0, "grad.factor": 0.5}
 _ELEMENTS = 309
 """Two blocks, some whole vectors and a tail."""
 _ELEMENTS_FOR_THREADS = 70_001
-_SUM_TOLERANCE = 1e-12
-"""The interpreter adds in another order. Only float64 is fine enough to show it."""
 
 Check = tuple[str, Kernel, dict[Any, float], int]
 
@@ -49,12 +38,8 @@ def _name(dtype: torch.dtype) -> str:
 def _update_check(
     name: str, kind: Any, dtype: torch.dtype, given: dict[str, Any], elements: int = _ELEMENTS
 ) -> Check:
-    options = kind._options.read({"lr": 0.1, "weight_decay": 0.1} | _OPTIMIZERS[kind] | given)
-    storage = storage_for(torch.empty(0, dtype=dtype), kind._rule, options)
-    update = Update(
-        storage.trace, storage.weight, dtype, storage.moments, options["undo"], undo=options["undo"]
-    )
-    kernel = update_kernel(update)
+    options = options_of(kind, **_OPTIMIZERS[kind], **given)
+    kernel = kernel_of(kind, dtype, options)
     numbers = numbers_of(options)
     numbers |= noise_scalars(1, 0) | _NUMBERS
     return (
@@ -76,14 +61,14 @@ def _checks() -> Iterator[Check]:
     for kind in _OPTIMIZERS:
         for dtype, rounding in weights.values():
             state = dtype if dtype is torch.float64 else next(narrow_states)
-            given = {"rounding": rounding, "state_dtype": None if state is dtype else state}
+            given: dict[str, Any] = {"rounding": rounding}
+            given["state_dtype"] = None if state is dtype else state
             stored = _name(dtype) + (f" {rounding}" if dtype.itemsize == 2 else "")
             label = f"{kind.__name__}, {stored} weights, {_name(state)} state"
             if dtype is torch.float32:
                 label += ", clipping, undo, all threads"
-                yield _update_check(
-                    label, kind, dtype, given | {"undo": True}, _ELEMENTS_FOR_THREADS
-                )
+                given |= {"undo": True, "max_grad_norm": 1.0}
+                yield _update_check(label, kind, dtype, given, _ELEMENTS_FOR_THREADS)
             else:
                 yield _update_check(label, kind, dtype, given)
     for dtype in FLOAT_DTYPES:
@@ -100,18 +85,14 @@ def _random(buffer: Buffer, elements: int, generator: torch.Generator) -> Tensor
 
 def _disagreement(kernel: Kernel, scalars: dict[Any, float], elements: int) -> str | None:
     generator = torch.Generator().manual_seed(0)
-    expected = {buffer.name: _random(buffer, elements, generator) for buffer in kernel.buffers}
+    expected = {
+        buffer.name: _random(buffer, 1 if buffer in kernel.results else elements, generator)
+        for buffer in kernel.buffers
+    }
     actual = {name: tensor.clone() for name, tensor in expected.items()}
-    expected_sums = interpret(kernel, expected, scalars)
-    sums = run_once(bind(kernel, list(actual.values())), scalars)
-    tolerance = _SUM_TOLERANCE if kernel.sums else 0.0
-    wrong = [
-        name
-        for name, tensor in actual.items()
-        if not torch.allclose(tensor.double(), expected[name].double(), tolerance, tolerance)
-    ]
-    if not all(map(partial(math.isclose, rel_tol=tolerance), sums, expected_sums)):
-        wrong.append("sums")
+    interpret(kernel, expected, scalars)
+    run_once(bind(kernel, list(actual.values())), scalars)
+    wrong = [name for name, tensor in actual.items() if not torch.equal(tensor, expected[name])]
     return f"differs from the interpreter in {', '.join(wrong)}" if wrong else None
 
 

@@ -5,12 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hoststep._backends.sycl.programs import BUILD_OPTIONS, entry_points, needs_float64, spirv
+from hoststep._backends.gpu.layout import Variant
+from hoststep._backends.gpu.sycl.runtime import BUILD_OPTIONS, CpuDeviceRuntime, needs_float64
+from hoststep._backends.gpu.sycl.spirv import spirv
 from hoststep._kernels import square_sum_kernel, update_kernel
 from tests.backends.catalogue import SAMPLES, every_kernel
+from tests.backends.gpu.test_kernels import LINES
 from tests.tools import needs_program
 
-WITHOUT_FLOAT64 = ["adamw", "amsgrad-bf16-int8", "adam-fp16-bf16", "adagrad-fp16-int8", "lion-fp16"]
+WITHOUT_FLOAT64 = ["adamw", "adam-fp16-bf16", "adagrad-fp16-int8", "lion-fp16"]
 
 
 def run_on_modules(command, kernels, folder):
@@ -19,7 +22,7 @@ def run_on_modules(command, kernels, folder):
 
     def run(number, kernel):
         path = folder / f"{number}.spv"
-        path.write_bytes(spirv(kernel))
+        path.write_bytes(spirv(Variant(kernel)))
         return subprocess.run(
             [*command, path.name], cwd=folder, capture_output=True, text=True, timeout=120
         )
@@ -41,7 +44,7 @@ def ocloc(device):
 
 @pytest.fixture(scope="module")
 def kernels():
-    return list(dict.fromkeys(every_kernel()))
+    return [*dict.fromkeys(every_kernel()), LINES]
 
 
 @pytest.mark.exhaustive
@@ -60,7 +63,7 @@ def test_only_kernels_that_need_float64_fail_on_a_gpu_without_it(tmp_path):
     narrow = [update_kernel(SAMPLES[name]) for name in WITHOUT_FLOAT64]
     wide = [update_kernel(SAMPLES[name]) for name in ("lamb", "adam-fp64", "adagrad-bf16")]
     wide.append(square_sum_kernel(torch.bfloat16))
-    assert list(filter(needs_float64, narrow + wide)) == wide
+    assert [kernel for kernel in narrow + wide if needs_float64(Variant(kernel))] == wide
     assert list(failures(run_on_modules(ocloc("dg2"), narrow + wide, tmp_path))) == wide
 
 
@@ -70,10 +73,8 @@ def test_no_entry_point_may_fuse_a_multiply_and_an_add(tmp_path):
     assert listing.count("OpEntryPoint") == listing.count("ContractionOff") == 3
 
 
-def test_a_device_without_float64_is_told_what_needs_it():
-    class Arc(SimpleNamespace):
-        __hash__ = object.__hash__
-
-    device = Arc(name="Arc A770", has_aspect_fp64=False)
+def test_a_device_without_float64_is_told_what_needs_it(dpctl, monkeypatch):
+    arc = SimpleNamespace(sycl_device=SimpleNamespace(name="Arc A770", has_aspect_fp64=False))
+    monkeypatch.setattr(dpctl, "SyclQueue", lambda *_, **__: arc)
     with pytest.raises(RuntimeError, match=r"Arc A770 has no float64.*max_grad_norm.*offload=True"):
-        entry_points(square_sum_kernel(torch.float32), None, device)
+        CpuDeviceRuntime(torch.device("cpu")).load(Variant(square_sum_kernel(torch.float32)))

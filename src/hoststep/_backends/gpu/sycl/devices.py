@@ -11,7 +11,7 @@ def import_dpctl() -> Any:
     except ImportError as error:
         raise ImportError(
             f"hoststep's SYCL kernels need dpctl, which did not load ({error}). "
-            "Install it with: pip install 'hoststep[xpu]'"
+            "Install it with: pip install 'dpctl>=0.22'"
         ) from error
     return dpctl
 

@@ -1,0 +1,1 @@
+"""The CUDA back end: kernels as PTX, which NVIDIA's driver compiles and launches."""
