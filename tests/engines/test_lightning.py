@@ -1,4 +1,5 @@
 import copy
+import math
 from collections import defaultdict
 
 import pytest
@@ -166,6 +167,19 @@ def test_what_is_done_through_a_wrapper_is_done_to_the_optimizer(wrap):
     assert weight == 2.5
     wrapper.load_state_dict(saved)
     assert wrapper.state is optimizer.state and optimizer.ema_weights()[0] == 0.5
+
+
+@pytest.mark.parametrize("wrap", [_in_lightning, _in_fabric])
+def test_a_scaler_of_the_users_own_reaches_the_optimizer(wrap):
+    weight = torch.zeros(1, requires_grad=True)
+    wrapper, scaler = wrap(hoststep.SGD([weight], lr=1, undo=True)), torch.amp.GradScaler("cpu")
+    for slope in (1.0, math.inf):
+        wrapper.zero_grad()
+        scaler.scale(slope * weight).backward()
+        scaler.step(wrapper)
+        scaler.update()
+        assert weight == -1
+    assert wrapper.step_skipped
 
 
 def test_a_resume_leaves_offloaded_state_on_the_host():

@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections import UserDict, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,11 +14,19 @@ from torch.optim.optimizer import Optimizer
 from hoststep._optim.checkpoints import Checkpointing
 from hoststep._step.engines import calling, calling_zero
 
+_SET_FROM_OUTSIDE = "state", "param_groups", "defaults", "grad_scale", "found_inf"
+"""GradScaler sets the last two for the length of a step."""
 
-def _forwarded(name: str, member: Any) -> Any:
-    if isinstance(member, property):
-        return property(lambda self: getattr(self.optimizer, name), doc=member.__doc__)
 
+def _forwarded_attribute(name: str) -> property:
+    return property(
+        lambda self: getattr(self.optimizer, name),
+        lambda self, value: setattr(self.optimizer, name, value),
+        lambda self: delattr(self.optimizer, name),
+    )
+
+
+def _forwarded_method(name: str, member: Any) -> Any:
     @functools.wraps(member)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.optimizer, name)(*args, **kwargs)
@@ -26,13 +34,13 @@ def _forwarded(name: str, member: Any) -> Any:
     return method
 
 
-def _gradient_hooks(strategy: Any) -> Iterator[Callable[..., Any]]:
-    """The user's and the callbacks' own `on_before_optimizer_step`. Fabric has none."""
+def _gradient_hooks(strategy: Any) -> Iterator[str]:
+    """The names of the overrides of `on_before_optimizer_step`. Fabric has no such hook."""
     if module := getattr(strategy, "lightning_module", None):
         for owner in (module, *module.trainer.callbacks):
-            hook = owner.on_before_optimizer_step
-            if hook.__qualname__.rpartition(".")[0] not in ("ModelHooks", "Callback"):
-                yield hook
+            defined = getattr(owner.on_before_optimizer_step, "__qualname__", "")
+            if defined.rpartition(".")[0] not in ("ModelHooks", "Callback"):
+                yield f"{type(owner).__name__}.on_before_optimizer_step"
 
 
 @contextlib.contextmanager
@@ -48,7 +56,7 @@ def _step_in_backward(wrapper: Any, **options: Any) -> Iterator[None]:
         )
     for hook in _gradient_hooks(strategy):
         raise RuntimeError(
-            f"{hook.__qualname__} expects every gradient, and under step_in_backward() they never "
+            f"{hook} expects every gradient, and under step_in_backward() they never "
             f"exist together; remove it, or {plainly}"
         )
     if "_on_before_step" in own:  # These two count Lightning's global_step.
@@ -90,10 +98,12 @@ class Wrappable(Checkpointing):
             hasattr(wrapper, "__getattr__") and hasattr(wrapper, "optimizer")
         ):
             return
-        for name in set(dir(cls)) - set(dir(wrapper)) - set(vars(cls)):
-            member = inspect.getattr_static(cls, name)
-            if name[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
-                setattr(cls, name, _forwarded(name, member))
+        for name in {*dir(cls), *_SET_FROM_OUTSIDE} - {*dir(wrapper), *vars(cls)}:
+            member = inspect.getattr_static(cls, name, None)
+            if name in _SET_FROM_OUTSIDE or isinstance(member, property):
+                setattr(cls, name, _forwarded_attribute(name))
+            elif inspect.isfunction(member) and not name.startswith("_"):
+                setattr(cls, name, _forwarded_method(name, member))
         if "lightning" in wrapper.__module__:
             cls.step_in_backward = _step_in_backward  # type: ignore[attr-defined]
 
