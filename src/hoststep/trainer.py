@@ -21,6 +21,7 @@ from hoststep._optim.optimizer import HostOptimizer
 from hoststep._optimizers.adamw import AdamW
 from hoststep._optimizers.muon import Muon
 from hoststep._optimizers.muon_groups import muon_groups
+from hoststep._optimizers.prodigy import Prodigy
 
 __all__ = ["attach"]
 
@@ -183,6 +184,8 @@ class _Choice:
                     f"attach() takes {option} from TrainingArguments; set {argument} there"
                 )
         keywords = self.options | {"lr": args.learning_rate, "max_grad_norm": _limit(args)}
+        if issubclass(self.kind, Prodigy) and not _was_set(args, "learning_rate"):
+            del keywords["lr"]  # It multiplies the rate that Prodigy finds, so 5e-5 would stall it.
         # Only an instance tells the defaults of a subclass with a constructor of its own.
         keywords = _adams_options(args, self.kind([{"params": []}], **keywords).defaults) | keywords
         given = _listed(self.params(model)) if callable(self.params) else self.params

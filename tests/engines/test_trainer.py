@@ -348,6 +348,62 @@ def test_attach_takes_groups_and_spares_biases_and_norms_unless_they_set_a_decay
     } == expected
 
 
+def test_attached_muon_trains_and_resumes_as_its_groups_would(tmp_path):
+    def by_hand(trainer):
+        groups = {}
+        for name, param in trainer.model.named_parameters():
+            hidden = ".h." in name and param.dim() == 2
+            groups.setdefault((hidden, param.dim() == 2), []).append(param)
+        adamw = {"rule": hoststep.AdamW, "betas": (0.8, 0.9), "eps": 1e-3}
+        return [
+            {"params": params, "weight_decay": 0.5 * decays}
+            | ({"transposed": True} if hidden else adamw)
+            for (hidden, decays), params in groups.items()
+        ]
+
+    theirs = _trainer(tmp_path, **TUNED)
+    theirs.optimizer = hoststep.Muon(by_hand(theirs), lr=0.01, momentum=0.5)
+    expected = _losses(theirs)  # At once, since making a Trainer seeds the dropout.
+    ours, resumed = (
+        attach(_trainer(tmp_path, **TUNED, **SAVING), hoststep.Muon, momentum=0.5) for _ in range(2)
+    )
+    assert _losses(ours) == pytest.approx(expected, rel=1e-4)
+    for option in ("weight_decay", "betas", "eps", "momentum", "transposed"):
+        assert _by_name(ours, option) == _by_name(theirs, option)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert_equal(snapshot(resumed.optimizer), snapshot(ours.optimizer))
+
+
+def test_attached_prodigy_follows_its_own_package_at_its_own_rate(tmp_path):
+    package = pytest.importorskip("prodigyopt")
+    theirs = _trainer(tmp_path, by_class=(package.Prodigy, {"d0": 1e-3}), learning_rate=1.0)
+    expected = _losses(theirs)
+    ours = attach(_trainer(tmp_path), hoststep.Prodigy, d0=1e-3)
+    assert _losses(ours) == pytest.approx(expected, rel=1e-4)
+    our_d, their_d = (trainer.optimizer.param_groups[0]["d"] for trainer in (ours, theirs))
+    assert our_d == pytest.approx(their_d, rel=1e-3) and our_d > 1e-3
+
+
+def test_attached_schedule_free_saves_and_ends_with_the_weights_to_keep(tmp_path):
+    package = pytest.importorskip("schedulefree")
+    usual = TUNED | {"lr_scheduler_type": "constant"}
+    settings = {"lr": 0.01, "betas": (0.8, 0.9), "eps": 1e-3}
+    theirs = _trainer(tmp_path, by_class=(package.AdamWScheduleFree, settings), **usual)
+    theirs.train()
+    theirs.optimizer.eval()
+
+    def attached(**arguments):
+        return attach(_trainer(tmp_path, **usual, **arguments), hoststep.AdamWScheduleFree)
+
+    ours, resumed = attached(**SAVING), attached()
+    ours.train()
+    _assert_same_run(ours, theirs)
+    saved = type(ours.model).from_pretrained(tmp_path / "checkpoint-6")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    for model in (saved, resumed.model):
+        assert_equal(model.state_dict(), ours.model.state_dict())
+
+
 class _ClipsByValue(transformers.Trainer):
     def _clip_grad_norm(self, model):
         torch.nn.utils.clip_grad_value_(model.parameters(), 1.0)
