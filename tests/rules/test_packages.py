@@ -7,17 +7,24 @@ import torch
 
 import hoststep
 from tests.optim.catalogue import (
+    BF16,
     F32,
     F64,
+    INT8,
     assert_near,
     copies,
+    every_format,
+    give_gradients,
     over,
     parameters,
     random_weights,
+    resume,
+    snapshot,
     through_a_file,
+    train,
     weight,
 )
-from tests.rules.catalogue import ready
+from tests.rules.catalogue import BY_NAME, matrices, ready
 
 PACKAGES = {"Prodigy": "prodigyopt", "AdamWScheduleFree": "schedulefree", "CAME": "came_pytorch"}
 every_name = over("name", *PACKAGES)
@@ -204,3 +211,49 @@ def test_came_stays_finite_where_a_row_and_a_column_have_no_gradient():
     param = weight(torch.ones(2, 2), [[1e9, 0], [0, 0]])
     hoststep.CAME([param]).step()
     assert param[0, 0] < 1 and param.flatten()[1:].tolist() == [1, 1, 1]
+
+
+@pytest.mark.exhaustive
+@every_format
+@every_name
+def test_every_format_with_offload_rollback_and_a_resume(name, dtype, options):
+    """The contracts of all optimizers deal each one a single format."""
+    make, start = BY_NAME[name], matrices(dtype)
+    plain = train(make(copies(start), **options), range(4))
+    careful = train(make(copies(start), offload=True, undo=True, **options), range(2))
+    train(careful, [99]).rollback()
+    resumed = train(resume(careful, make, **options), range(2, 4))
+    assert snapshot(resumed) == snapshot(train(careful, range(2, 4))) == snapshot(plain)
+
+    doubles = [weight(param.detach(), dtype=F64) for param in start]
+    wide = ready(packaged(name)(doubles, lr=0.02, **make.options))
+    for seed in range(4):
+        give_gradients(start, seed)
+        for param, other in zip(start, parameters(wide), strict=True):
+            other.grad = param.grad.double()
+        wide.step()
+    for master, other, first in zip(plain.master_weights(), parameters(wide), start, strict=True):
+        allowed = (other - first).norm() * (0.15 if "state_dtype" in options else 1e-3)
+        allowed += 2 * torch.finfo(dtype).eps * other.norm() if "rounding" in options else 0
+        assert (master - other).norm() <= allowed
+
+
+@pytest.mark.exhaustive
+@every_name
+def test_narrow_state_learns_as_fp32_does_beside_an_outlier(name):
+    def final_loss(state_dtype):
+        generator = torch.Generator().manual_seed(0)
+        param, scale = weight(torch.ones(16, 128)), torch.ones(128)
+        scale[0] = 100
+        rate = RATES[name] if name == "Prodigy" else 1e-3
+        optimizer = ready(getattr(hoststep, name)([param], lr=rate, state_dtype=state_dtype))
+        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, 2000)
+        for _ in range(2000):
+            param.grad = scale * (param.detach() + torch.randn(16, 128, generator=generator))
+            optimizer.step()
+            schedule.step()
+        return param.detach()[:, 1:].square().mean().item()
+
+    wanted = final_loss(F32)
+    assert wanted < 0.5
+    assert [final_loss(BF16), final_loss(INT8)] == pytest.approx([wanted] * 2, rel=0.15)
