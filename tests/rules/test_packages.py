@@ -79,7 +79,7 @@ def assert_agree(ours, theirs, tolerance):
     for param, other in zip(parameters(ours), parameters(theirs), strict=True):
         assert_near(param, other, tolerance)
     for group, other in zip(ours.param_groups, theirs.param_groups, strict=True):
-        for key in other.keys() - {"params"}:
+        for key in other.keys() - {"params", "foreach"}:  # A load keeps the constructor's.
             wanted = other[key]
             near = pytest.approx(wanted, rel=tolerance / 2) if type(wanted) is float else wanted
             assert group[key] == near, key

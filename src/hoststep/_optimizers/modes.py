@@ -61,7 +61,7 @@ class _Points:
 
     def y(self) -> Tensor:
         """Where something else has changed the weight in eval mode, that value counts as x."""
-        now = shards.local(self.param.detach()).to(self.device)
+        now = shards.local(self.copy())
         derived = self._toward_z(now, 1 - self.beta1).to(now.dtype)
         if _Y not in self.state:
             return derived

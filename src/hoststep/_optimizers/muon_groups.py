@@ -60,7 +60,7 @@ def _heads(model: nn.Module) -> list[nn.Module]:
     for path, module in model.named_modules():
         if hasattr(type(module), "get_output_embeddings"):
             with contextlib.suppress(NotImplementedError, AttributeError):
-                heads.append(module.get_output_embeddings())  # type: ignore[operator]
+                heads.append(module.get_output_embeddings())
         # PEFT keeps a layer and its adapters, or its trained copy, in one module.
         wraps = bool({"base_layer", "modules_to_save"} & dict(module.named_children()).keys())
         if module not in adapted and (
@@ -77,7 +77,7 @@ def _weights_of(model: nn.Module, parts: Parts, argument: str) -> Iterator[Tenso
     own = {weight for _, weight in named}
     for part in [parts] if isinstance(parts, nn.Module | Tensor | str) else parts:
         if isinstance(part, str):
-            found = [
+            found: list[Tensor] = [
                 weight
                 for name, weight in named
                 for spelling in (name, _WRAPPERS.sub("", name))
@@ -138,11 +138,11 @@ def muon_groups(
 
     matrices: dict[tuple[tuple[str, Any], ...], list[Tensor]] = {}
     rest = []
-    for weight, reading in readings.items():
-        if weight.requires_grad and (reading is None or weight in for_adamw):
-            rest.append(weight)
-        elif weight.requires_grad and reading is not None:
-            matrices.setdefault(tuple(reading.items()), []).append(weight)
+    for trained in (weight for weight in readings if weight.requires_grad):
+        if (reading := readings[trained]) is None or trained in for_adamw:
+            rest.append(trained)
+        else:
+            matrices.setdefault(tuple(reading.items()), []).append(trained)
     if not matrices:
         warnings.warn(
             "muon_groups() found no hidden matrix to train, so Muon gets no weight", stacklevel=2

@@ -14,7 +14,7 @@ def _has_fast_bfloat16(device: torch.device) -> bool:
     if device.type != "cpu":
         return True
     onednn = torch.backends.mkldnn
-    usable = onednn.is_available() and onednn.enabled  # type: ignore[no-untyped-call]
+    usable = onednn.is_available() and onednn.enabled
     return bool(usable and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
