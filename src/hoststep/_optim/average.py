@@ -15,12 +15,12 @@ from hoststep._placement.checks import check_writable
 from hoststep._placement.copies import drop_copies
 from hoststep._placement.interrupts import Uninterrupted
 from hoststep._placement.uncompiled import uncompiled
-from hoststep._state import stored
+from hoststep._state import lookup
 from hoststep._state.tensors import StateDict
 
 
 def _average(param: Tensor, state: StateDict) -> Tensor | None:
-    average = stored.find_average(param, state)
+    average = lookup.find_average(param, state)
     return None if average is None else average.detach()
 
 

@@ -23,7 +23,7 @@ from hoststep._options import (
 )
 from hoststep._placement.checks import Naming
 from hoststep._placement.uncompiled import uncompiled
-from hoststep._state import stored
+from hoststep._state import lookup
 from hoststep._state.conform import conformed
 from hoststep._state.storage import storage_for
 from hoststep._state.tensors import StateDict, state_device
@@ -267,4 +267,4 @@ class BaseOptimizer(Optimizer):
 
 
 def master_weight(param: Tensor, state: StateDict, options: Mapping[str, Any]) -> Tensor:
-    return stored.master_weight(param, state, options["rounding"], state_device(param, options))
+    return lookup.master_weight(param, state, options["rounding"], state_device(param, options))

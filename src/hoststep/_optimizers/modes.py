@@ -21,7 +21,7 @@ from hoststep._placement.checks import check_writable
 from hoststep._placement.copies import drop_copies
 from hoststep._placement.interrupts import Uninterrupted
 from hoststep._placement.uncompiled import uncompiled
-from hoststep._state import stored
+from hoststep._state import lookup
 from hoststep._state.tensors import StateDict, state_device
 from hoststep._step import engines
 
@@ -45,7 +45,7 @@ class _Points:
         return "z" in self.state and float(self.state.get("step", 1)) > 0
 
     def _stored(self, key: str) -> Tensor:
-        found = stored.find_shaped(self.state, key, tuple(self.param.shape))
+        found = lookup.find_shaped(self.state, key, tuple(self.param.shape))
         return shards.local(found).to(self.device)
 
     def _toward_z(self, start: Tensor, fraction: float) -> Tensor:

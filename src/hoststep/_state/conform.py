@@ -15,7 +15,7 @@ from hoststep._ir import Buffer
 from hoststep._kernels import AVERAGE, State
 from hoststep._placement import shards
 from hoststep._placement.layout import memory_order
-from hoststep._state import conversion, receivers, stored
+from hoststep._state import conversion, lookup, receivers
 from hoststep._state.storage import Storage
 from hoststep._state.tensors import (
     BLOCK_LAYOUT_KEY,
@@ -41,7 +41,7 @@ def conformed(
     options: Mapping[str, Any],
     keeps: Keeps | None = None,
 ) -> StateDict:
-    """All that the state dict must hold. It changes nothing. `keeps` marks a checkpoint."""
+    """All that the state dict must hold. `state` keeps its meaning. Only a load passes `keeps`."""
     # Whatever mode this runs in, later steps must be able to write what it makes.
     with torch.inference_mode(False), torch.no_grad():
         return _Conformer(param, state, storage, options, keeps).run()
@@ -75,11 +75,11 @@ class _Conformer:
         self.declared = {n: s for n, s in storage.rule.states.items() if s.per not in IN_GROUP}
         self.device = state_device(param, options)
         self.live = keeps is None
-        self.state = stored.in_force(param, state, storage.rule) if self.live else state
+        self.state = lookup.in_force(param, state, storage.rule) if self.live else state
 
     def run(self) -> StateDict:
         state, storage = self.state, self.storage
-        present = {name for name in self.declared if stored.holds(state, name)}
+        present = {name for name in self.declared if lookup.holds(state, name)}
         # Where the rule does not read the count, other libraries save none.
         counted = state.get("step") is not None or (bool(present) and storage.needs_count)
         used = storage.trace.states.keys() & self.declared.keys()
@@ -92,20 +92,20 @@ class _Conformer:
                 made |= self._found(name)
             elif name in required:
                 if begun and name not in storage.optional:
-                    raise stored.missing(state, name)
+                    raise lookup.missing(state, name)
                 made |= self._new(name) if self.live else {}
             elif name in used and (self.live or name in state):
                 made[name] = None
         made |= self._residual() | self._average()
-        if any(stored.keys_of(name).codes in made for name in self.declared):
+        if any(lookup.keys_of(name).codes in made for name in self.declared):
             made[BLOCK_LAYOUT_KEY] = self._layout()
-        return made | stored.users_own(state, storage.rule)
+        return made | lookup.users_own(state, storage.rule)
 
     def _count(self, counted: bool, begun: bool) -> Tensor:
         if self.live and not begun:
             return _cell(0)
-        # Whoever saves state and no count has taken the first step.
-        count = stored.read_step(self.state) if counted else 1
+        # State without a count is from a library that saves none, after at least one step.
+        count = lookup.read_step(self.state) if counted else 1
         return self._number("step", count, torch.float32 if count < WIDE_COUNT else torch.float64)
 
     def _number(self, key: str, number: float, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -130,7 +130,7 @@ class _Conformer:
             made = conversion.encode(param, name, values, format, self.device)
         else:
             made = {buffer.name: self._zeros(buffer) for buffer in format.buffers(name)}
-        if (scales := made.get(stored.keys_of(name).scales)) is not None:
+        if (scales := made.get(lookup.keys_of(name).scales)) is not None:
             receivers.note_first_scale(scales, abs(initial))
         return made
 
@@ -140,31 +140,31 @@ class _Conformer:
     def _found(self, name: str) -> StateDict:
         declared = self.declared[name]
         if declared.per == "opaque":
-            tensor = stored.find_opaque(self.state, name)
-            if not tensor.numel() and stored.is_unstarted(self.state):  # A saved `Receiver`.
+            tensor = lookup.find_opaque(self.state, name)
+            if not tensor.numel() and lookup.is_unstarted(self.state):  # A saved `Receiver`.
                 return {name: None}
             kept = self._may_keep(name, tensor)
             return {name: tensor if kept else tensor.detach().to(self.device, copy=True)}
         if declared.per == "tensor":
-            found = {name: self._number(name, stored.read_number(self.state, name))}
+            found = {name: self._number(name, lookup.read_number(self.state, name))}
         else:
             found = self._moment(name) if declared.per == "element" else {name: self._line(name)}
         return self._new(name) if self._began_at_no_lr(name, found) else found
 
     def _began_at_no_lr(self, name: str, found: StateDict) -> bool:
-        """torch.distributed.checkpoint has state made while it holds lr at zero."""
+        """State that starts at lr is zero if torch.distributed.checkpoint made it, with lr=0."""
         return (
             self.live
             and self.declared[name].init == "lr"
             and name in self.storage.trace.states
             and self.state.get("step") is not None
-            and stored.read_step(self.state) == 0
+            and lookup.read_step(self.state) == 0
             and not any(shards.local(tensor).any() for tensor in found.values())
         )
 
     def _line(self, name: str) -> Tensor:
         declared, precise = self.declared[name], self.storage.precise
-        found, placed = stored.find_line(self.param, self.state, name, declared)
+        found, placed = lookup.find_line(self.param, self.state, name, declared)
         if placed and found.dtype is precise and self._may_keep(name, found):
             return found
         line = allocate_line(self.param, declared, precise, self.device)
@@ -172,7 +172,7 @@ class _Conformer:
         return line
 
     def _moment(self, name: str) -> StateDict:
-        format, found = stored.find_moment(self.param, self.state, name, self.declared[name])
+        format, found = lookup.find_moment(self.param, self.state, name, self.declared[name])
         coarse = self.storage.format_of(name, refined=False)
         # A load gives back what was saved, and leaves it to the next step to refine it.
         as_saved = not self.live and coarse.buffers(name) == format.buffers(name)
@@ -183,7 +183,7 @@ class _Conformer:
         self, name: str, format: Format, found: list[Tensor], wanted: Format
     ) -> StateDict:
         param, buffers = self.param, wanted.buffers(name)
-        order = stored.read_block_order(param, self.state) if len(found) > 1 else None
+        order = lookup.read_block_order(param, self.state) if len(found) > 1 else None
         if format.buffers(name) == buffers and order in (None, block_layout(param)[0]):
             return {b.name: self._take(b, tensor) for b, tensor in zip(buffers, found, strict=True)}
         values = found[0]
@@ -203,7 +203,7 @@ class _Conformer:
     def _residual(self) -> StateDict:
         made = {}
         for buffer in self.storage.residuals:
-            found = stored.find_residual(self.param, self.state, buffer)
+            found = lookup.find_residual(self.param, self.state, buffer)
             made[buffer.name] = self._zeros(buffer) if found is None else self._take(buffer, found)
         return made
 
@@ -215,9 +215,9 @@ class _Conformer:
             return {} if absent else self._as_average(source)
         if not self.storage.averaged:
             return {}
-        if not (absent or stored.is_unstarted(source)):
+        if not (absent or lookup.is_unstarted(source)):
             return self._as_average(source)
-        weight = stored.master_weight(param, source, self.options["rounding"], self.device)
+        weight = lookup.master_weight(param, source, self.options["rounding"], self.device)
         if absent:
             return self._as_average({AVERAGE: weight})
         made = self._as_average(source)  # In place, as an earlier `state_dict()` refers to it.
@@ -225,11 +225,11 @@ class _Conformer:
         return made
 
     def _as_average(self, source: Mapping[str, Any]) -> StateDict:
-        format, found = stored.find_moment(self.param, source, AVERAGE, State())
+        format, found = lookup.find_moment(self.param, source, AVERAGE, State())
         return self._converted(AVERAGE, format, found, Nearest(self.storage.precise))
 
     def _layout(self) -> Tensor:
         found = self.state.get(BLOCK_LAYOUT_KEY)
-        if self.live and isinstance(found, Tensor) and stored.is_layout_of(self.param, found):
+        if self.live and isinstance(found, Tensor) and lookup.is_layout_of(self.param, found):
             return found
-        return stored.new_layout(self.param)
+        return lookup.new_layout(self.param)

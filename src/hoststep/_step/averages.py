@@ -7,7 +7,7 @@ from hoststep._kernels import AVERAGE
 from hoststep._kernels.around import average_kernel
 from hoststep._placement.binding import bind, run_once
 from hoststep._placement.checks import Naming, check_writable
-from hoststep._state import stored
+from hoststep._state import lookup
 from hoststep._state.tensors import States, raw
 from hoststep._step import undo
 from hoststep._step.slot import ParameterSlot
@@ -20,9 +20,9 @@ def find(slots: Iterable[ParameterSlot], states: States) -> list[ParameterSlot]:
         if slot.group.read["ema_decay"] is None:
             continue
         with Naming(slot.name):
-            average = stored.find_average(slot.weight, states.get(slot.weight, {}))
+            average = lookup.find_average(slot.weight, states.get(slot.weight, {}))
             if average is not None:
-                stored.check_readable(slot.weight, "the weight")
+                lookup.check_readable(slot.weight, "the weight")
                 check_writable(raw(average), f"state {AVERAGE!r}")
                 found[id(slot.weight)] = slot
     return list(found.values())
@@ -33,7 +33,7 @@ def move(slot: ParameterSlot, states: States, past: undo.Past | None) -> None:
     average = raw(state[AVERAGE]).detach()
     if past is not None:
         past.append(undo.Overwritten(slot.name, slot.weight, AVERAGE, average.clone()))
-    weight = raw(stored.master_weight(slot.weight, state, options["rounding"], average.device))
+    weight = raw(lookup.master_weight(slot.weight, state, options["rounding"], average.device))
     values = average.to(weight.dtype)  # The user may have cast it.
     kernel = average_kernel(weight.dtype, options["ema_warmup"])
     run_once(bind(kernel, [values, weight]), {s: work_out(s, numbers) for s in kernel.scalars})

@@ -10,8 +10,8 @@ from hoststep._backends import check_served
 from hoststep._kernels import Rule
 from hoststep._placement import shards
 from hoststep._placement.checks import check_addressable
+from hoststep._state.lookup import check_readable
 from hoststep._state.storage import Storage
-from hoststep._state.stored import check_readable
 from hoststep._state.tensors import WEIGHT_DTYPES, raw, state_device
 from hoststep._step import sparse
 

@@ -16,7 +16,7 @@ from hoststep._placement.offload.transfer import Transfer
 from hoststep._probe.records import Verdict
 from hoststep._probe.table import Given, Table
 from hoststep._state.conform import conformed
-from hoststep._state.stored import read_ordinal
+from hoststep._state.lookup import read_ordinal
 from hoststep._state.tensors import ORDINAL_KEY, StateDict, States
 from hoststep._step import engines, gradient
 from hoststep._step.gradient import Gradient

@@ -25,8 +25,8 @@ from hoststep._probe.records import Role
 from hoststep._probe.slot import Slot
 from hoststep._probe.watches import Form, Watch
 from hoststep._state.conform import WIDE_COUNT
+from hoststep._state.lookup import read_step
 from hoststep._state.storage import Storage, storage_for
-from hoststep._state.stored import read_step
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, StateDict, raw
 from hoststep._step.gradient import Gradient
 from hoststep._step.group import Group

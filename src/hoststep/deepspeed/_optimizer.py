@@ -14,8 +14,8 @@ from hoststep._placement import shards
 from hoststep._placement.checks import Naming, is_addressable
 from hoststep._placement.interrupts import Uninterrupted
 from hoststep._probe.table import Given
-from hoststep._state import stored
-from hoststep._state.checkpoint import loading, saving
+from hoststep._state import lookup
+from hoststep._state.checkpoint import foreign, loading, saving
 from hoststep._step import engines
 from hoststep.deepspeed._rules import Variant
 from hoststep.deepspeed._settings import Numbers, check, finite, of_group
@@ -211,7 +211,7 @@ class DropInOptimizer(torch.optim.Optimizer):
         vars(self).setdefault("_lock", threading.RLock())
 
     def state_dict(self) -> dict[str, Any]:
-        def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+        def convert(saved: dict[str, Any]) -> dict[str, Any]:
             states = dict(saved["state"])
             for _, weight, key, _ in loading.parameters(self.param_groups, saved["param_groups"]):
                 if self.state.get(weight):
@@ -219,14 +219,14 @@ class DropInOptimizer(torch.optim.Optimizer):
             groups = saving.plain_groups(saved["param_groups"], self.defaults)
             return saved | {"state": states, "param_groups": groups} | self._saved_beside()
 
-        with self._lock, self.register_state_dict_post_hook(convert, prepend=True):
-            return super().state_dict()
+        with self._lock:
+            return saving.save_whole(self, convert)
 
     def _saved_beside(self) -> dict[str, Any]:
         return {}
 
     def _copy_of(self, state: Mapping[str, Any], name: str, like: Tensor) -> Tensor:
-        moment = stored.find_shaped(state, name, tuple(like.shape))
+        moment = lookup.find_shaped(state, name, tuple(like.shape))
         if not moment.is_floating_point():
             raise TypeError(f"state {name!r} has dtype {moment.dtype}, but must be floating-point")
         if not shards.same_sharding(moment, like):
@@ -243,7 +243,7 @@ class DropInOptimizer(torch.optim.Optimizer):
         if missing := [name for name in self._moments if not isinstance(saved.get(name), Tensor)]:
             raise ValueError(f"its state has no {' or '.join(missing)}")
         like = saved[self._moments[0]] if weight is None else weight
-        state["step"] = int(stored.read_step(saved)) if "step" in saved else 0
+        state["step"] = int(lookup.read_step(saved)) if "step" in saved else 0
         return state | {name: self._copy_of(saved, name, like) for name in self._moments}
 
     def _convert(self, checkpoint: dict[str, Any]) -> tuple[dict[Any, Any], list[Group]]:
@@ -257,10 +257,11 @@ class DropInOptimizer(torch.optim.Optimizer):
             loading.refuse_strays(states, self._moments)
         for index, weight, saved, name in claimed:
             with Naming(f"cannot load the checkpoint: {name}"):
-                states[weight] = self._loaded_state(saved, weight)
                 begun = loading.holds_any(saved, self._moments)
                 saved_group = checkpoint["param_groups"][index]
-                loading.check_is_ours(saved, saved_group, self._moments, self.defaults, begun)
+                counted = foreign.with_count(saved, saved_group) if begun else saved
+                states[weight] = self._loaded_state(counted, weight)
+                foreign.check_is_ours(saved, saved_group, self._moments, self.defaults, begun)
         for key, saved in subgroups.items():
             with Naming(f"cannot load the checkpoint: subgroup {key}"):
                 states[key] = self._loaded_state(saved, None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from hoststep._kernels import State
-from hoststep._state import conversion, stored
+from hoststep._state import conversion, lookup
 
 _MOMENTS = {"exp_avg": State(), "exp_avg_sq": State(nonnegative=True)}
 """All that DeepSpeed's converter reads."""
@@ -17,10 +17,10 @@ _OF_A_RANK = "*optim_states.pt"
 
 def _widen(state: dict[str, Any]) -> None:
     for name, declared in _MOMENTS.items():
-        keys = stored.keys_of(name)
+        keys = lookup.keys_of(name)
         if keys.codes in state and name not in state:
             like = torch.empty(state[keys.codes].shape, dtype=torch.float32, device="cpu")
-            format, found = stored.find_moment(like, state, name, declared)
+            format, found = lookup.find_moment(like, state, name, declared)
             state[name] = conversion.decode(like, format, found, like.device)
             del state[keys.codes], state[keys.scales]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hoststep._kernels import Rule
-from hoststep._state import stored
+from hoststep._state import lookup
 
 _WRAPPER = "__bnb_optimizer_quant_state__"
 _MOMENTS = {"1": "exp_avg", "2": "exp_avg_sq"}
@@ -38,7 +38,7 @@ def translate_group(saved: Mapping[str, Any], rule: Rule) -> dict[str, Any]:
 
 
 def _decoded(param: Tensor, state: Mapping[str, Any], number: str) -> Tensor:
-    held = stored.find_shaped(state, f"state{number}", tuple(param.shape))
+    held = lookup.find_shaped(state, f"state{number}", tuple(param.shape))
     if not held.is_contiguous():
         raise ValueError(
             "its state from bitsandbytes is not contiguous, and that package's versions and "
@@ -46,14 +46,14 @@ def _decoded(param: Tensor, state: Mapping[str, Any], number: str) -> Tensor:
         )
     if held.dtype is not torch.uint8:
         return held
-    table = stored.find_shaped(state, f"qmap{number}", (256,)).to(held.device, torch.float32)
+    table = lookup.find_shaped(state, f"qmap{number}", (256,)).to(held.device, torch.float32)
     values = table.index_select(0, held.flatten().int())
     if f"max{number}" in state:  # Saved with block_wise=False.
-        return values.mul_(stored.read_number(state, f"max{number}")).view(held.shape)
+        return values.mul_(lookup.read_number(state, f"max{number}")).view(held.shape)
     count, key = len(values), f"absmax{number}"
     blocks = getattr(state.get(key), "shape", None)
     size = next((n for n in _BLOCK_SIZES if blocks == (-(-count // n),)), _BLOCK_SIZES[0])
-    scales = stored.find_shaped(state, key, (-(-count // size),)).to(values)
+    scales = lookup.find_shaped(state, key, (-(-count // size),)).to(values)
     return values.mul_(scales.repeat_interleave(size)[:count]).view(held.shape)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from hoststep._kernels import Rule
 from hoststep._options import VERSION_KEY, plain
 from hoststep._placement import shards
-from hoststep._state import stored
+from hoststep._state import lookup
 from hoststep._state.checkpoint.notes import NOTES_KEY
 from hoststep._state.tensors import line_shape
 
@@ -125,11 +125,11 @@ def _are_alike(first: Any, second: Any) -> bool:
     return isinstance(first, simple) and isinstance(second, simple) and first == second
 
 
-def _count_key(saved_group: Mapping[str, Any]) -> str | None:
-    """The key under which apex, timm or schedulefree keep one step count for a whole group."""
-    if "step" in saved_group:
-        return "step"
-    return "k" if "weight_sum" in saved_group and "k" in saved_group else None
+def with_count(saved: Mapping[str, Any], group: Mapping[str, Any]) -> dict[str, Any]:
+    """apex, timm and schedulefree keep one step count for a whole group."""
+    count = group.get("step", group.get("k") if "weight_sum" in group else None)
+    lacks_it = saved.get("step") is None and count is not None
+    return {**saved, "step": count} if lacks_it else dict(saved)
 
 
 def _as_dense(value: Any) -> Any:
@@ -175,10 +175,7 @@ def translate_state(
             theirs = (math.prod(shape),) if flat else tuple(shape[d] for d in dims if shape)
             if isinstance(value, Tensor) and value.shape == theirs != shape:
                 state[key] = value.reshape(shape)
-    holds_any = any(stored.holds(state, key) for key in rule.states)
-    if holds_any and state.get("step") is None and (count := _count_key(group)):
-        state["step"] = group[count]
-    return state
+    return with_count(state, group) if any(lookup.holds(state, n) for n in rule.states) else state
 
 
 def check_is_ours(
@@ -198,5 +195,5 @@ def check_is_ours(
     if not begun and any(name not in saved_group for name in numbers):
         signs += [key for key, value in saved.items() if isinstance(value, Tensor)]
     for key in signs:
-        if key != "step" and (key not in names or not begun) and stored.holds(saved, key):
+        if key != "step" and (key not in names or not begun) and lookup.holds(saved, key):
             raise ValueError(f"its state has {key!r}, so it is another optimizer's")

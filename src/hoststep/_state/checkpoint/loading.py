@@ -18,9 +18,8 @@ from hoststep._placement.checks import Naming
 from hoststep._placement.interrupts import Uninterrupted
 from hoststep._placement.layout import memory_order
 from hoststep._placement.uncompiled import uncompiled
-from hoststep._state import borrowed, receivers, stored
+from hoststep._state import borrowed, lookup, receivers
 from hoststep._state.checkpoint import bitsandbytes, foreign, notes, partial_loads, resharding
-from hoststep._state.checkpoint.foreign import check_is_ours as check_is_ours
 from hoststep._state.checkpoint.mapped_files import copy_out_of_files
 from hoststep._state.conform import conformed, initial_value
 from hoststep._state.storage import Storage, storage_for
@@ -88,7 +87,7 @@ def _merged(
     notes.check_rule(saved, group, rule)
     if VERSION_KEY not in saved and any(bitsandbytes.wrote(state, rule) for state in states):
         saved = bitsandbytes.translate_group(saved, rule)
-    begun = [s for s in states if holds_any(s, rule.states) and not stored.is_unstarted(s)]
+    begun = [s for s in states if holds_any(s, rule.states) and not lookup.is_unstarted(s)]
     taken = foreign.translate_group(saved, group, rule, fixed)
     if "step" not in group and any(s.get("step") is None for s in begun):
         taken.pop("step", None)  # It becomes each weight's count.
@@ -97,7 +96,7 @@ def _merged(
         if declared.per not in IN_GROUP:
             continue
         if name in taken:
-            merged[name] = stored.read_number(taken, name)
+            merged[name] = lookup.read_number(taken, name)
         elif begun:
             raise ValueError(f"it has no {name!r}, which is part of {rule.name}'s state")
         elif name in merged:
@@ -169,7 +168,7 @@ def claim_states(
 
 
 def holds_any(saved: Any, names: Iterable[str]) -> bool:
-    return isinstance(saved, Mapping) and any(stored.holds(saved, name) for name in names)
+    return isinstance(saved, Mapping) and any(lookup.holds(saved, name) for name in names)
 
 
 def refuse_strays(unclaimed: Mapping[Any, Any], names: Collection[str]) -> None:
@@ -211,7 +210,7 @@ def _load_state(
     for key, value in state.items():
         if isinstance(value, Tensor) and value is saved.get(key) and value is not live.get(key):
             state[key] = borrowed.borrow(saved[key])
-    return state | dict(copy_of_users_own(stored.users_own(saved, rule), device))
+    return state | dict(copy_of_users_own(lookup.users_own(saved, rule), device))
 
 
 def _refuse_other_names(
@@ -225,10 +224,10 @@ def _refuse_other_names(
     if notes.NOTES_KEY in saved_group:
         is_users = position in notes.only_own_keys(saved_group)
     else:
-        stepped = saved.get("step") is not None and not stored.is_unstarted(saved)
+        stepped = saved.get("step") is not None and not lookup.is_unstarted(saved)
         is_users = VERSION_KEY in saved_group and not (stepped and used - storage.optional)
     if not is_users:
-        raise stored.missing(saved, min(used))
+        raise lookup.missing(saved, min(used))
 
 
 def _is_behind(saved: StateDict, averaged_steps: int, live: StateDict) -> bool:
@@ -236,7 +235,7 @@ def _is_behind(saved: StateDict, averaged_steps: int, live: StateDict) -> bool:
     count = saved.get("step")
     # torch.distributed.checkpoint fills the live count, and leaves the notes as they were.
     comparable = AVERAGE in saved and count is not None and count is not live.get("step")
-    return comparable and 0 < averaged_steps < stored.read_step(saved)
+    return comparable and 0 < averaged_steps < lookup.read_step(saved)
 
 
 def load_states(
@@ -266,7 +265,7 @@ def load_states(
             if notes.NOTES_KEY not in saved_group and not from_bitsandbytes:
                 of_rule = {option: options[option] for option in rule.parameters}
                 begun = holds_any(saved, storage.trace.states)
-                check_is_ours(saved, saved_group, rule.states, of_rule, begun)
+                foreign.check_is_ours(saved, saved_group, rule.states, of_rule, begun)
             _refuse_other_names(saved, saved_group, position, storage)
             as_int8 = saved_group.get("state_dtype") == "torch.int8"
             for key in partial_loads.check_filled(saved, own, storage, as_int8):
@@ -276,7 +275,7 @@ def load_states(
                 del saved[AVERAGE]
             loaded[param] = _load_state(param, saved, storage, options, own)
             if ORDINAL_KEY in saved and (storage.takes_noise or not storage.moments):
-                ordinals[param] = stored.read_ordinal(saved)
+                ordinals[param] = lookup.read_ordinal(saved)
     if behind:
         warnings.warn(_AVERAGE_IS_BEHIND, UserWarning, stacklevel=2)
     return loaded | unclaimed, ordinals

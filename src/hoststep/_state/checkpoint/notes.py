@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from hoststep._kernels import AVERAGE, Rule
-from hoststep._state import stored
+from hoststep._state import lookup
 
 NOTES_KEY = "hoststep_notes"
 _ONE_RULE = {"Adam", "AdamW"}
@@ -19,14 +19,14 @@ _ONE_RULE = {"Adam", "AdamW"}
 
 
 def has_only_unknown_tensors(state: Mapping[str, Any], rule: Rule) -> bool:
-    known = any(stored.holds(state, name) for name in rule.states)
-    others = stored.users_own(state, rule).values()
+    known = any(lookup.holds(state, name) for name in rule.states)
+    others = lookup.users_own(state, rule).values()
     return not known and any(isinstance(value, Tensor | Mapping) for value in others)
 
 
 def _count(state: Mapping[str, Any]) -> int:
     try:
-        return int(stored.read_step(state))
+        return int(lookup.read_step(state))
     except ValueError:
         return 0
 

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hoststep._kernels import AVERAGE
 from hoststep._placement import shards
-from hoststep._state import stored
+from hoststep._state import lookup
 from hoststep._state.storage import Storage
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, RESIDUAL_KEY
 
@@ -33,7 +33,7 @@ def _versions(state: Mapping[str, Any]) -> dict[str, int]:
 
 def note_versions(live: Mapping[str, Any]) -> None:
     if isinstance(count := live.get("step"), Tensor):
-        _handed_out[count] = stored.is_unstarted(live), _versions(live)
+        _handed_out[count] = lookup.is_unstarted(live), _versions(live)
 
 
 def check_filled(
@@ -41,7 +41,7 @@ def check_filled(
 ) -> set[str]:
     """Raises if a load has left out state that the rule needs. Gives the keys of any other."""
     declared = storage.rule.states
-    for keys in map(stored.keys_of, declared):
+    for keys in map(lookup.keys_of, declared):
         both = keys.values, keys.codes
         if all(key in saved for key in both) and any(saved[k] is not live.get(k) for k in both):
             raise ValueError(_ONE_SIDE_IS_INT8)
@@ -52,7 +52,7 @@ def check_filled(
     untouched = unfilled >= before.keys() - {AVERAGE}  # A skipped step renews the average.
     if untouched or ("step" in unfilled and count) or not (was_new or saved.get("step") is count):
         return set()
-    left_out = [name for name in declared if unfilled & {name, stored.keys_of(name).codes}]
+    left_out = [name for name in declared if unfilled & {name, lookup.keys_of(name).codes}]
     narrow = any(declared[name].narrow and declared[name].per == "element" for name in left_out)
     if narrow and (BLOCK_LAYOUT_KEY in unfilled if BLOCK_LAYOUT_KEY in live else saved_as_int8):
         raise ValueError(_ONE_SIDE_IS_INT8)

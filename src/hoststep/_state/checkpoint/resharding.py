@@ -15,7 +15,7 @@ from hoststep._formats import Format
 from hoststep._ir import BLOCK, Buffer
 from hoststep._kernels import Rule
 from hoststep._placement import shards
-from hoststep._state import conversion, stored
+from hoststep._state import conversion, lookup
 from hoststep._state.tensors import allocate, expected_form
 
 
@@ -44,11 +44,11 @@ def _decoded(
     order, division = layout
     rounds = shards.rounds_behind(tuple(division))
     if rounds is None or param.is_complex():
-        raise ValueError(stored.ANOTHER_SHARDING)
+        raise ValueError(lookup.ANOTHER_SHARDING)
     saved_shards = shards.every_shard(param.shape, rounds)
     largest = max(math.prod(map(len, shard)) for shard in saved_shards)
     if scales.shape != (len(saved_shards) * -(-largest // BLOCK),):
-        raise ValueError(stored.ANOTHER_SHARDING)
+        raise ValueError(lookup.ANOTHER_SHARDING)
     values = allocate(param, Buffer("values", torch.float32), codes.device)
     if not codes.numel():
         return values
@@ -71,21 +71,21 @@ def fitted(
     """`saved`, with int8 moments of another sharding as fp32 values. All ranks must call it."""
     state = dict(saved)
     for name, declared in rule.states.items():
-        keys = stored.keys_of(name)
-        if saved.get(name) is not None or keys.codes not in saved or stored.was_cast(saved):
+        keys = lookup.keys_of(name)
+        if saved.get(name) is not None or keys.codes not in saved or lookup.was_cast(saved):
             continue
-        layout, scales = stored.read_block_layout(param, saved), saved.get(keys.scales)
-        format = stored.coded_format(saved, name, declared)
+        layout, scales = lookup.read_block_layout(param, saved), saved.get(keys.scales)
+        format = lookup.coded_format(saved, name, declared)
         of_codes, of_scales = format.buffers(name)
         if not isinstance(scales, Tensor) or scales.dtype is not of_scales.dtype:
             continue  # Conforming it says what is wrong.
-        stored.check_readable(scales, f"state {keys.scales!r}")
+        lookup.check_readable(scales, f"state {keys.scales!r}")
         if layout[1] != shards.division(param):
-            codes = shards.local(stored.find_tensor(param, saved, of_codes)).to(device)
+            codes = shards.local(lookup.find_tensor(param, saved, of_codes)).to(device)
             state[name] = _decoded(param, format, codes, shards.gathered(scales), layout)
             del state[keys.codes], state[keys.scales]
         elif shards.is_sharded(param) and not shards.is_sharded(scales):
-            whole = stored.find_shaped(saved, keys.scales, expected_form(param, of_scales)[1])
+            whole = lookup.find_shaped(saved, keys.scales, expected_form(param, of_scales)[1])
             state[keys.scales] = placed = allocate(param, of_scales, device)
             if shards.is_here(placed):
                 shards.local(placed).copy_(shards.own_part(whole, placed))

@@ -12,7 +12,7 @@ from hoststep._options import SHARED, plain
 from hoststep._placement import shards
 from hoststep._placement.checks import Naming
 from hoststep._placement.uncompiled import uncompiled
-from hoststep._state import conversion, receivers, stored
+from hoststep._state import conversion, lookup, receivers
 from hoststep._state.checkpoint import notes, partial_loads
 from hoststep._state.checkpoint.loading import STORAGE_OPTIONS, Groups, parameters
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, ORDINAL_KEY, RESIDUAL_KEY
@@ -65,7 +65,7 @@ def _with_receivers(state: _State, rule: Rule, device: torch.device) -> _State:
     """State that has taken no step, ready for torch.distributed.checkpoint to load into."""
     made = {}
     for name, declared in rule.states.items():
-        if isinstance(state.get(key := stored.keys_of(name).scales), Tensor):
+        if isinstance(state.get(key := lookup.keys_of(name).scales), Tensor):
             made[key] = receivers.for_scales(state, key)
         if declared.per == "opaque" and name in state and state[name] is None:
             made[name] = receivers.Receiver.of(state, name, torch.empty(0, device=device))
@@ -86,7 +86,7 @@ def _converted(
         if isinstance(live := checkpoint["state"].get(key), dict):
             with Naming(name):
                 states[key] = convert(
-                    param, stored.in_force(param, live, rules[group]), rules[group]
+                    param, lookup.in_force(param, live, rules[group]), rules[group]
                 )
     saved_groups = [
         _saved_group(group, rule, states)
@@ -103,7 +103,7 @@ def make_checkpoint(
 ) -> dict[str, Any]:
     def as_saved(param: Tensor, state: _State, rule: Rule) -> _State:
         partial_loads.note_versions(state)
-        if stored.is_unstarted(state):
+        if lookup.is_unstarted(state):
             shaped = (
                 v
                 for k, v in state.items()
@@ -114,7 +114,7 @@ def make_checkpoint(
             state = {**state, ORDINAL_KEY: ordinals[param]}
         residual: Any = state.get(RESIDUAL_KEY)
         if shards.is_sharded(residual) and residual.dtype is torch.int16:
-            stored.check_readable(residual, f"state {RESIDUAL_KEY!r}")
+            lookup.check_readable(residual, f"state {RESIDUAL_KEY!r}")
             state = {**state, RESIDUAL_KEY: residual.int()}  # No backend can gather int16.
         return state
 
@@ -122,8 +122,8 @@ def make_checkpoint(
 
 
 def _decoded(param: Tensor, state: _State, name: str, rule: Rule) -> Tensor:
-    format, found = stored.find_moment(param, state, name, rule.states[name])
-    order = stored.read_block_order(param, state) if len(found) > 1 else None
+    format, found = lookup.find_moment(param, state, name, rule.states[name])
+    order = lookup.read_block_order(param, state) if len(found) > 1 else None
     if order is None and found[0].dtype.to_real().itemsize >= torch.float32.itemsize:
         return found[0]
     return conversion.decode(param, format, found, found[0].device, order)
@@ -136,8 +136,8 @@ def make_portable(
 
     def as_torchs(param: Tensor, state: _State, rule: Rule) -> _State:
         moments = [name for name, declared in rule.states.items() if declared.per == "element"]
-        held = [name for name in moments if stored.holds(state, name)]
-        dropped = {RESIDUAL_KEY, ORDINAL_KEY, BLOCK_LAYOUT_KEY}.union(*map(stored.keys_of, held))
+        held = [name for name in moments if lookup.holds(state, name)]
+        dropped = {RESIDUAL_KEY, ORDINAL_KEY, BLOCK_LAYOUT_KEY}.union(*map(lookup.keys_of, held))
         rest = {key: value for key, value in state.items() if key not in dropped}
         return rest | {name: _decoded(param, state, name, rule) for name in held}
 

@@ -1,4 +1,4 @@
-"""Finds and checks what a state dict holds, live or saved. docs/checkpoints.md has the format."""
+"""Looks up and checks what a weight's state dict holds. docs/checkpoint-format.md has the keys."""
 
 import math
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ _formed_for = WeakIdKeyDictionary()
 
 
 class Keys(NamedTuple):
-    """A moment's: either the first, or the other two."""
+    """A moment is under `values`, or as int8 state under `codes` and `scales`."""
 
     values: str
     codes: str
@@ -73,7 +73,7 @@ def in_force(param: Tensor, state: Mapping[str, Any], rule: Rule) -> Mapping[str
     """Live state, ready to be written, less the parts that a change by the user has outdated."""
     state = receivers.unwrapped(state)
     borrowed.settle(state.values())
-    void = {
+    outdated = {
         key  # The weight has grown, or been pruned.
         for key in (RESIDUAL_KEY, AVERAGE)
         if isinstance(state.get(key), Tensor) and state[key].shape != param.shape
@@ -81,10 +81,10 @@ def in_force(param: Tensor, state: Mapping[str, Any], rule: Rule) -> Mapping[str
     if BLOCK_LAYOUT_KEY in state:
         coded = [keys for keys in map(keys_of, rule.states) if keys.codes in state]
         replaced = [keys for keys in coded if state.get(keys.values) is not None]
-        void.update(*((keys.codes, keys.scales) for keys in replaced))
+        outdated.update(*((keys.codes, keys.scales) for keys in replaced))
         if coded == replaced:
-            void.add(BLOCK_LAYOUT_KEY)
-    return {key: value for key, value in state.items() if key not in void} if void else state
+            outdated.add(BLOCK_LAYOUT_KEY)
+    return {k: value for k, value in state.items() if k not in outdated} if outdated else state
 
 
 def missing(state: Mapping[str, Any], key: str) -> ValueError:
@@ -96,7 +96,7 @@ def holds(state: Mapping[str, Any], name: str) -> bool:
 
 
 def check_readable(tensor: Tensor, role: str) -> None:
-    """torch's own operations do not look whether a tensor's memory is there."""
+    """Raises for freed storage, which torch's own operations would read without a check."""
     shard = shards.local(tensor)
     if not is_wrapper(shard) and not shard._is_zerotensor():
         check_backed(shard, role)
@@ -131,7 +131,7 @@ def new_layout(param: Tensor) -> Tensor:
 
 
 def is_layout_of(param: Tensor, layout: Tensor) -> bool:
-    """Whether it is what `new_layout` would give. If so, it counts as such from now on."""
+    """Whether it is what `new_layout` would give. If so, it is tied to this shape from now on."""
     plain = type(layout) is Tensor and layout.layout is torch.strided and layout.is_cpu
     if not (plain and layout.dtype is torch.int64 and layout.is_contiguous()):
         return False
@@ -255,7 +255,7 @@ def find_moment(
 
 
 def find_residual(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Tensor | None:
-    """torch.optim casts a residual to floats, and moves the weight without it: that is void."""
+    """None for one of floats: torch.optim has cast it, and has moved the weight without it."""
     residual = state.get(buffer.name)
     if residual is None or (isinstance(residual, Tensor) and residual.is_floating_point()):
         return None
