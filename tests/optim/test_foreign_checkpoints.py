@@ -91,6 +91,8 @@ def test_options_and_counts_keep_their_meaning(kind, saved, expected):
         (ADAMW, by_hand(STEPPED, kahan_sum=False), "kahan_sum"),
         (LAMB, by_hand(MOMENTS, step=1, bias_correction=True), "another optimizer"),
         (LAMB, by_hand(STEPPED | {"trust_ratio": 1.0}), "trust_ratio"),
+        (hoststep.RAdam, by_hand(STEPPED, **TIMM), "another optimizer"),
+        (SGD, by_hand({"momentum_buffer": 0.1}, **TIMM, momentum=0.9), "another optimizer"),
         (LION, by_hand({"exp_avg": 0.1}, cautious_factor=0.0), "cautious_factor"),
     ],
 )

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hoststep._placement import shards
@@ -72,6 +71,8 @@ class Receiver(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        from torch.utils._pytree import tree_map_only
+
         self = args[0] if args and isinstance(args[0], Receiver) else None
         args, kwargs = tree_map_only(Receiver, lambda each: each.value, (args, kwargs or {}))
         if self is None:

@@ -66,17 +66,14 @@ def _from_apex_lamb(group: dict[str, Any]) -> None:
     group["max_grad_norm"] = group.get("max_grad_norm") or None
 
 
-def _is_a_relative(saved: Mapping[str, Any], rule: Rule) -> bool:
-    """Of the optimizers that have Adam's or SGD's state, some show only by what they lack."""
-    if rule.name in ("Adam", "AdamW"):  # torch's and timm's always save amsgrad.
-        return "amsgrad" not in saved and not saved.keys().isdisjoint(
-            ("foreach", "caution", "buffer")
-        )
-    if rule.name == "Lamb":
-        return "trust_bounds" not in saved and not saved.keys().isdisjoint(
-            ("foreach", "caution", "step")
-        )
-    return "caution" in saved and rule.name != "Lion"
+def _is_a_relative(options: set[str], name: str) -> bool:
+    """Some optimizers have a built-in one's state, and show only by an option that they lack."""
+    of_torch_or_timm = "foreach" in options or "caution" in options
+    if name in ("Adam", "AdamW"):
+        return of_torch_or_timm and "amsgrad" not in options
+    if name == "Lamb":
+        return (of_torch_or_timm or "step" in options) and "trust_bounds" not in options
+    return "caution" in options and name != "Lion"
 
 
 def translate_group(
@@ -108,13 +105,11 @@ def translate_group(
     for key in sorted(group.keys() - known, key=str):
         if name and (key in _MARKS or (key == "grad_averaging" and name != "Lamb")):
             raise ValueError(f"it has the option {key!r}, so it is another optimizer's")
-        if key in _HARMLESS_VALUES and not _are_alike(
-            value := group.pop(key), _HARMLESS_VALUES[key]
-        ):
-            raise ValueError(f"it was saved with {key}={value!r}, which {rule.name} lacks")
-    if name and _is_a_relative(
-        {key: group[key] for key in group if key != "step" or key not in known}, rule
-    ):
+        if key in _HARMLESS_VALUES:
+            if not _are_alike(group[key], _HARMLESS_VALUES[key]):
+                raise ValueError(f"it was saved with {key}={group[key]!r}, which {rule.name} lacks")
+            del group[key]
+    if name and _is_a_relative({*saved, *group}, name):
         raise ValueError(f"its options are those of another optimizer than {rule.name}")
     return group
 
