@@ -21,6 +21,7 @@ from hoststep._placement.offload.threads import CopyThread
 
 PCIE_4 = 25e9
 DEVICE_SECONDS_PER_BYTE = 7 / 900e9  # Snapshot and checksum make seven passes, at 900 GB/s.
+UPDATE_SECONDS_PER_BYTE = 13 / 900e9  # AdamW moves 26 bytes for each bf16 weight.
 SNAPSHOT_SECONDS_PER_BYTE = 2 / 900e9
 QUEUEING_SECONDS = 200e-6  # Of the host's time, for each copy or checksum of a bucket.
 
@@ -59,7 +60,7 @@ class TimedDevice:
         self.bytes_per_second = PCIE_4
 
     def current_stream(self):
-        return self._compute
+        return getattr(self.thread, "stream", None) or self._compute
 
     def is_capturing(self):
         return False
@@ -67,8 +68,11 @@ class TimedDevice:
     @torch.no_grad()
     def submit(self, stream, work, touched=()):
         wait_until(time.perf_counter() + QUEUEING_SECONDS)
-        self.thread.stream = stream
-        work()
+        before, self.thread.stream = getattr(self.thread, "stream", None), stream
+        try:
+            work()
+        finally:
+            self.thread.stream = before
 
     def wait_stream(self, later, earlier):
         later.free_at = max(later.free_at, earlier.free_at)
@@ -138,7 +142,7 @@ class Simulation:
         self.params = [values[: s.numel()].view(s).clone().requires_grad_() for s in shapes]
         self.grads = [param.detach().clone() for param in self.params]
         self.size = sum(param.nbytes for param in self.params)
-        twins = [param.detach() for param in self.params]
+        twins = [param.detach().clone() for param in self.params]
         for twin, grad in zip(twins, self.grads, strict=True):
             twin.grad = grad
         self.plain = hoststep.AdamW(twins, max_grad_norm=max_grad_norm)
@@ -152,7 +156,11 @@ class Simulation:
             )
             self.backward()
             self.offloaded.step()
-        self.staging.real = None
+        self.staging.real, self.resident_size = None, 0
+        for slot in self.offloaded._stepper.slots:
+            if not slot.offloaded:  # Its kernel would run on the device, which only keeps time.
+                slot.row.span = 0, 0
+                self.resident_size += slot.weight.nbytes
 
     def backward(self, seconds=0.0):
         """Returns the moment at which it would end if nothing held the device up."""
@@ -179,6 +187,7 @@ class Simulation:
         self.staging.gradient_version += stale
         start = time.perf_counter()
         self.offloaded.step()
+        wait_until(start + self.resident_size * UPDATE_SECONDS_PER_BYTE)
         wait_until(self.device.current_stream().free_at)
         return time.perf_counter() - start
 
@@ -249,8 +258,20 @@ def report_released(shapes, rounds):
         print(released_row(name, shapes, max_grad_norm, in_backward, target, rounds), flush=True)
 
 
+def report_budget(shapes, rounds):
+    whole = Simulation(shapes, None)
+    half = Simulation(shapes, None, device_budget=whole.offloaded.memory()["host"] // 2)
+    pairs = [(whole.step_seconds(False), half.step_seconds(False)) for _ in range(rounds + 1)][1:]
+    print("| State on the device, PCIe 4 | Step, ms |\n|---|---|")
+    for name, seconds in zip(("none", "half"), zip(*pairs, strict=True), strict=True):
+        print(f"| {name} | {statistics.median(seconds) * 1e3:.0f} |")
+    ratio = statistics.median(split / full for full, split in pairs)
+    print(f"\nSimulated. With half, a step takes {ratio:.2f} as long. The target is 0.55.")
+
+
 def report(shapes, rounds, only):
-    for name, table in (("offload", report_kept), ("release_grads", report_released)):
+    tables = {"offload": report_kept, "release_grads": report_released, "budget": report_budget}
+    for name, table in tables.items():
         if re.search(only, name):
             table(shapes, rounds)
             print()

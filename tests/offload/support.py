@@ -34,6 +34,10 @@ def plain(kind, params, device, **options):
     return optimizer
 
 
+def resident(kind, params, device, **options):
+    return kind(params, **options)
+
+
 def offloaded(kind, params, device, **options):
     return kind(params, offload=True, **options)
 

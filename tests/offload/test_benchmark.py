@@ -31,3 +31,24 @@ def test_the_simulation_of_released_gradients_copies_each_bucket_both_ways(monke
         moves.clear()
         simulation.seconds_after(0.0, in_backward)
         assert sorted(moves) == ["download"] * 3 + ["write"] * 3
+
+
+def test_under_a_budget_the_simulation_copies_and_updates_only_the_hosts_share(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    module = importlib.import_module("offload_simulation")
+    simulation = module.Simulation([torch.Size([BUCKET])] * 4, None, device_budget=20 * BUCKET)
+    before, uploads = [param.detach().clone() for param in simulation.params], []
+    monkeypatch.setattr(simulation.staging, "write", lambda *_: uploads.append(None))
+    simulation.step_seconds(stale=False)
+    assert len(uploads) == 2 and all(map(torch.equal, before, simulation.params))
+
+
+def test_the_hooks_stay_within_a_number_of_calls(monkeypatch):
+    """With time, this would not be a test. Calls of Python and C functions stand in for it."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setattr("hoststep._placement.offload.buckets.BUCKET_ELEMENTS", 1 << 24)
+    module = importlib.import_module("offload_hooks")
+    for name in ("release_grads", "step_in_backward()", "step_in_backward(), offload"):
+        run = module.Hooked(50, *module.WAYS[name])
+        run.seconds()
+        assert 0 < run.calls() < 70, name

@@ -71,6 +71,7 @@ def test_removing_any_wait_of_the_gradient_queue_breaks_the_result():
 
 
 def test_the_host_updates_on_its_own_thread_while_backward_goes_on(monkeypatch):
+    monkeypatch.setattr("hoststep._step.in_backward.BATCH_ELEMENTS", BUCKET)
     threads, run = [], Step.run
     monkeypatch.setattr(
         Step, "run", lambda *given: threads.append(threading.current_thread().name) or run(*given)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import warnings
 from functools import partial
 
 import pytest
@@ -26,12 +25,10 @@ from tests.offload.support import (
     plain,
     random_backward,
     released,
+    resident,
 )
 from tests.optim.catalogue import PUBLIC
-
-
-def resident(kind, params, place, **options):
-    return kind(params, **options)
+from tests.rules.catalogue import ready
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +55,12 @@ def setting(request, _all_pinned):
             yield build, strict.PLACE
     else:
         yield build, torch.device("cpu") if name == "cpu" else accelerator()
+
+
+def peek(param):
+    """A weight's values, which the block hides once it has updated them."""
+    with torch.DisableTorchFunctionSubclass():
+        return getattr(param, "_local_tensor", param).tolist()
 
 
 @contextlib.contextmanager
@@ -178,13 +181,16 @@ def test_every_optimizer(kind, build):
             nn.Embedding(*shape, sparse="Sparse" in kind.__name__)
             for shape in ((40, 16), (9, 4), (9, 30))
         ]
-        optimizer = build(kind, [table.weight for table in tables], place)
+        optimizer = ready(build(kind, [table.weight for table in tables], place))
         for _ in range(3):
             with stepping(optimizer, build):
                 sum(table(torch.randperm(9)[:5]).square().sum() for table in tables).backward()
             yield optimizer
 
-    assert_as_plain(train, build, torch.device("cpu"))
+    # Prodigy adds up terms of all weights before it updates any.
+    refused = pytest.raises(ValueError, match="every gradient")
+    with refused if kind.__name__ == "Prodigy" and build is resident else contextlib.nullcontext():
+        assert_as_plain(train, build, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("options", test_equality.OPTIONS)
@@ -247,7 +253,7 @@ def test_no_gradient_outlives_the_block_on_the_host(place, max_grad_norm, monkey
 def test_small_tensors_are_updated_together():
     params, seen = ones("cpu", *[BUCKET // 4] * 12), []
     for param in params:
-        param.register_hook(lambda _: seen.append(sum(p[0].item() != 1 for p in params)))
+        param.register_hook(lambda _: seen.append(sum(peek(p)[0] != 1 for p in params)))
     with Adam(params).step_in_backward():
         chain(params).backward()
     assert seen == [0] * 4 + [4] * 4 + [8] * 4
@@ -309,15 +315,6 @@ def test_a_gradient_that_is_wanted_again_raises(misuse, setting):
     assert outcome(optimizer) == before
 
 
-def test_a_weight_that_backward_still_needs_raises(setting):
-    build, place = setting
-    first, *later = params = ones(place, *[BUCKET] * 4)
-    loss = chain([first * later[-1].detach(), *later])
-    optimizer = build(SGD, params, place)
-    with pytest.raises(RuntimeError, match="modified by an inplace"), optimizer.step_in_backward():
-        loss.backward()
-
-
 @pytest.mark.parametrize("call", ["step", "rollback", "step_in_backward", "load_state_dict"])
 def test_the_optimizer_cannot_be_used_inside_the_block(call):
     optimizer = Adam(ones("cpu", 1), undo=True)
@@ -352,15 +349,14 @@ def test_weights_that_share_memory_wait_until_backward_has_ended():
 
 
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
-def test_a_users_own_step_in_a_hook_warns_if_it_clips(max_grad_norm):
+def test_a_users_own_step_in_a_hook_raises_if_it_clips(max_grad_norm):
     (param,) = params = ones("cpu", 1)
     optimizer = Adam(params, lr=0.1, max_grad_norm=max_grad_norm)
     param.register_post_accumulate_grad_hook(lambda _: optimizer.step())
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    refused = pytest.raises(RuntimeError, match="step_in_backward")
+    with refused if max_grad_norm else contextlib.nullcontext():
         push(params, [1])
-    assert ["step_in_backward" in str(w.message) for w in caught] == [True] * bool(max_grad_norm)
-    assert param.item() == pytest.approx(0.9)
+    assert param.item() == pytest.approx(1 if max_grad_norm else 0.9)
 
 
 def _under_ddp(rank):
@@ -402,12 +398,12 @@ def _under_fsdp2(rank):
             fully_shard(module, mesh=mesh)
         optimizer, last = kind(model.parameters(), lr=0.1), model[2].weight
         for _ in range(2):
-            before = last.to_local().clone()
+            before = peek(last)
             with stepping(optimizer, build):
                 model(
                     torch.full((2, 5), torch.distributed.get_rank() + 1.0)
                 ).square().sum().backward()
-                assert torch.equal(last.to_local(), before) == (build is plain)
+                assert (peek(last) == before) == (build is plain)
         return [param.full_tensor().tolist() for param in model.parameters()]
 
     for kind in (AdamW, Lamb):

@@ -1,17 +1,23 @@
 """`step_in_backward()`: the block in which backward takes the step."""
 
 import contextlib
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 from torch.optim import optimizer as torch_optimizer
 
 from hoststep._optim.base import UNSCALED, BaseOptimizer
-from hoststep._options import (
-    read_loss_scale,
-)
+from hoststep._options import in_group, read_loss_scale
 from hoststep._placement.uncompiled import uncompiled
+from hoststep._step import guards
 from hoststep._step.in_backward import InBackward
+
+_HELD_BACK = (
+    "step_in_backward() updated most weights only after backward, since backward could have read "
+    "them through other tensors that share their memory. Let go of those: a state_dict(), views "
+    "from .data or detach(), or a graph that retain_graph has kept"
+)
 
 
 class SteppingInBackward(BaseOptimizer):
@@ -25,30 +31,68 @@ class SteppingInBackward(BaseOptimizer):
         scale = read_loss_scale(loss_scale)
         step = self._begin_in_backward(scale)
         try:
-            self._stepper.route_gradients(self.param_groups)
-            if step:
-                step.begin()  # Its hooks come after those that release gradients.
-            yield
-            if step:
-                step.finish()
-            else:
-                self._in_backward = False
-                self.step(loss_scale=scale)
-        except BaseException as error:
-            if step:
-                step.abandon(error)
-            raise
+            with self._in_parts(step) if step else self._after_backward(scale):
+                yield
         finally:
-            self._in_backward = self._stepper.within_block = False
+            self._in_backward = False
             for group in self.param_groups:
                 for param in group["params"]:
                     param.grad = None
-            self._stepper.route_gradients(self.param_groups)
+            if self._stepper.within_block:
+                self._stepper.within_block = False
+                self._stepper.route_gradients(self.param_groups)
         if step:
             self._opt_called = True  # A scheduler looks for this.
             hooks = torch_optimizer._global_optimizer_post_hooks, self._optimizer_step_post_hooks
             for hook in (*hooks[1].values(), *hooks[0].values()):
                 hook(self, (self,), {})
+            if step.was_held_back():
+                warnings.warn(_HELD_BACK, RuntimeWarning, stacklevel=3)
+
+    @contextlib.contextmanager
+    def _after_backward(self, loss_scale: float) -> Iterator[None]:
+        self._stepper.within_block = True
+        self._stepper.route_gradients(self.param_groups)
+        yield
+        self._in_backward = False
+        self.step(loss_scale=loss_scale)
+
+    @contextlib.contextmanager
+    def _in_parts(self, step: InBackward) -> Iterator[None]:
+        states = self.state
+        try:
+            self.state = hidden = guards.HiddenState()
+            step.begin()
+            yield
+            if self.state is not hidden:
+                raise RuntimeError("optimizer.state was replaced inside step_in_backward()")
+            step.finish()
+        except BaseException as error:
+            step.abandon(error)
+            raise
+        finally:
+            self.state = states
+        self._in_backward = False
+        self._stepper.watch_memory(states)
+
+    def _option_check(self) -> Callable[[], None]:
+        """Gives a function that raises if the param groups have changed since."""
+        names = [list(group.read) for group, _ in self._stepper.groups()]
+        before = list(map(guards.snapshot, self.param_groups, names))
+
+        def check() -> None:
+            now = list(map(guards.snapshot, self.param_groups, names))
+            changed = ["the list of param groups"] * (len(self.param_groups) != len(before))
+            for index, (old, new) in enumerate(zip(before, now, strict=False)):
+                if new != old:
+                    changed += [f"{n}{in_group(index)}" for n in old if new[n] != old[n]]
+            if changed:
+                raise RuntimeError(
+                    f"{changed[0]} was changed inside step_in_backward(), which reads the groups "
+                    "when it begins. Change it before or after the block."
+                )
+
+        return check
 
     @uncompiled
     def _begin_in_backward(self, loss_scale: float) -> InBackward | None:
@@ -70,6 +114,8 @@ class SteppingInBackward(BaseOptimizer):
                     "a step pre-hook expects every gradient, and under step_in_backward() they "
                     "never exist together; remove it, or call backward() and then step()"
                 )
-            step = None if cause else InBackward(stepper, self.state, loss_scale)
-            self._in_backward = stepper.within_block = True
+            step = None
+            if not cause:
+                step = InBackward(stepper, self.state, loss_scale, self._option_check())
+            self._in_backward = True
             return step

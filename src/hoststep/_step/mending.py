@@ -1,7 +1,7 @@
 """Brings a table's slots into agreement with this step's tensors. It writes to none of them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from hoststep._backends import Work
 from hoststep._placement import shards
 from hoststep._placement.checks import Naming
 from hoststep._placement.offload.pipeline import Offload
-from hoststep._placement.offload.released import ReleasedGradient
+from hoststep._placement.offload.released import reclaim
 from hoststep._placement.offload.transfer import Transfer
 from hoststep._probe.records import Verdict
 from hoststep._probe.table import Given, Table
@@ -47,8 +47,13 @@ class Mended:
         verdict: int,
         grad_factor: float,
         is_whole: bool,
+        grads: Mapping[int, Tensor] = {},
     ) -> None:
-        """`verdict` is that of the table's last probe. `is_whole` says that it has every slot."""
+        """`verdict` is that of the table's last probe. `is_whole` says that it has every slot.
+
+        `grads` are by the id of an offloaded weight whose `.grad` holds only a placeholder.
+        """
+        self._grads = grads
         self.table, self.states, self.grad_factor, self._around = table, states, grad_factor, around
         self.transfer: Transfer | None = None
         self.given: Given = [None] * len(table.slots)
@@ -137,14 +142,14 @@ class Mended:
 
     def _find_gradient(self, index: int) -> None:
         slot = self.table.slots[index]
-        param, grad = slot.weight, slot.weight.grad
+        if not slot.offloaded:
+            reclaim(slot.weight)
+        param, grad = slot.weight, self._grads.get(id(slot.weight), slot.weight.grad)
         self._weights[index] = weight = shards.local(param)
         if index in self.ghosts:
             self.gradients[index] = Gradient(gradient.zeros_like(weight, weight.dtype))
         if grad is None:  # Unless it is a ghost, another thread has taken it.
             return
-        if isinstance(grad, ReleasedGradient) and not slot.offloaded:
-            grad = grad.on_device()
         options = slot.options() if grad.is_sparse else {"offload": slot.offloaded}
         with Naming(slot.name):
             gradient.check_pair(param, grad, slot.group.rule, options)

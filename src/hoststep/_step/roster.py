@@ -63,7 +63,7 @@ class Roster:
         """A load passes the `earlier` one, since gradients may be waiting on the host."""
         self.rule_of = rule_of
         self._sources: Groups = ()
-        self.around = Surroundings(Ordinals(ordinals), earlier and earlier.offload)
+        self.around = Surroundings(Ordinals(ordinals), earlier.offload if earlier else None)
         self.budget: Budget = earlier.budget if earlier else Budget()
         self._table: Table[ParameterSlot] | None = None
         self._target = ""
@@ -206,12 +206,12 @@ class Roster:
                 state = states[slot.weight]
                 state.update(conformed(slot.weight, state, slot.find_storage(), slot.options()))
         self.route_gradients(groups)
-        offloads = any(slot.offloaded for slot in slots)
-        self.around.offload = (self.offload or Offload()) if offloads else None
         if self.offload:
             resident = {id(slot.weight) for slot in slots if not slot.offloaded}
             listed = (*states, *(slot.weight for slot in slots))
             self.offload.retain(param for param in listed if id(param) not in resident)
+        offloads = any(slot.offloaded for slot in slots)
+        self.around.offload = (self.offload or Offload()) if offloads else None
 
     def watch_memory(self, states: States) -> None:
         """After a step."""

@@ -64,7 +64,11 @@ class Stepper(Roster):
         return not table.launch(Work.STEP, grad_factor)
 
     def prepare(
-        self, table: Table[ParameterSlot], states: States, grad_factor: float
+        self,
+        table: Table[ParameterSlot],
+        states: States,
+        grad_factor: float,
+        grads: Mapping[int, Tensor],
     ) -> Step | None:
         """For a part of a step, whose ordinals have been retained. None if one launch took it."""
         held: list[Any] = []
@@ -72,7 +76,7 @@ class Stepper(Roster):
         verdict = table.probe(None, states if isinstance(states, dict) else {}, None, held, written)
         if not (verdict or self.whole["undo"]) and self._launch(table, written, grad_factor):
             return None
-        return Step(table, states, self.around, verdict, grad_factor, is_whole=False)
+        return Step(table, states, self.around, verdict, grad_factor, is_whole=False, grads=grads)
 
     def why_all_gradients(self, states: States) -> str | None:
         """What keeps a step from being taken in parts, if anything does."""
@@ -183,10 +187,14 @@ class Stepper(Roster):
                 )
             raise
         finally:
-            for (owner, name), number in step.shared.items() if step.stepped else ():
-                for group, source in self.groups():
-                    if owner is group or owner is group.rule:
-                        _set_number(source, name, number, group.read[name], past)
+            self.set_shared(step.shared if step.stepped else {}, past)
+
+    def set_shared(self, shared: Mapping[Any, float], past: undo.Past | None) -> None:
+        """Writes the numbers that a step has worked out for a group, or for all of a rule's."""
+        for (owner, name), number in shared.items():
+            for group, source in self.groups():
+                if owner is group or owner is group.rule:
+                    _set_number(source, name, number, group.read[name], past)
 
     def finish_step(
         self, idle: Iterable[ParameterSlot], states: States, past: undo.Past | None

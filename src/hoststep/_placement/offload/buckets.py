@@ -68,5 +68,6 @@ def divide(layouts: Mapping[int, Layout]) -> list[list[Segment]]:
 
 def cut(whole: Segment) -> list[Segment]:
     """A tensor's segments, each of at most one bucket."""
-    starts, size = range(0, whole.stop or 1, BUCKET_ELEMENTS), BUCKET_ELEMENTS
-    return [whole._replace(start=start, stop=min(start + size, whole.stop)) for start in starts]
+    key, layout, _, stop = whole
+    starts = range(0, stop or 1, BUCKET_ELEMENTS)
+    return [Segment(key, layout, start, min(start + BUCKET_ELEMENTS, stop)) for start in starts]

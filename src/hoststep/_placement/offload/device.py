@@ -66,3 +66,10 @@ def pinned_bytes(size: int) -> Tensor:
     if not slab.untyped_storage().data_ptr():  # torch's XPU allocator does not raise.
         raise RuntimeError(f"the driver gave no address for {size:,} bytes")
     return slab
+
+
+def free_cached_pinned_memory() -> None:
+    """torch keeps freed pinned memory for reuse. Only its later releases can give that back."""
+    module = getattr(torch, "accelerator", None)
+    if module and hasattr(module, "empty_host_cache") and module.is_available():
+        module.empty_host_cache()

@@ -4,14 +4,15 @@ All of this is a guess, made for speed: the step verifies every copy. Hooks run 
 threads, one for each device, and touch only that device's buckets.
 """
 
+import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from hoststep._placement.offload.buffers import Bucket, Buffer, Buffers, Mirror
-from hoststep._placement.offload.hooks import GradientHooks
+from hoststep._placement.offload.hooks import GradientHooks, finished_gradient
 
 _PATIENCE = 3
 """After this many stale copies in a row, as under DDP, they only take up the bus."""
@@ -46,8 +47,8 @@ class _Forecast:
 
 
 class EarlyCopies:
-    def __init__(self, buffers: Buffers) -> None:
-        self._mirrors = buffers.mirrors
+    def __init__(self, buffers: Buffers, is_queued: Callable[[Bucket], bool]) -> None:
+        self._mirrors, self._is_queued = buffers.mirrors, weakref.WeakMethod(is_queued)
         self._forecasts: dict[Bucket, _Forecast] = defaultdict(_Forecast)
         """A tensor with several buckets goes by its first."""
         self.hooks = GradientHooks(self._count_gradient)
@@ -70,9 +71,16 @@ class EarlyCopies:
         # A graph could not end its capture with another stream at work.
         if not self._forecasts[buckets[0]].count_gradient() or device.is_capturing():
             return
-        grads = {s.key: g for s in segments if (g := self._mirrors[s.key].param.grad) is not None}
-        fit = (type(g) is Tensor and self._mirrors[k].layout.fits(g) for k, g in grads.items())
-        if grads and all(fit):
+        if (is_queued := self._is_queued()) is None or is_queued(buckets[0]):
+            return
+        grads = {}
+        for key, layout, _, _ in segments:
+            member = self._mirrors[key].param
+            if (grad := finished_gradient(member, member.grad)) is not None:
+                if type(grad) is not Tensor or not layout.fits(grad):
+                    return
+                grads[key] = grad
+        if grads:
             device.wait_stream(device.download, device.current_stream())
             for bucket in buckets:
                 bucket.grads.download(bucket.parts(grads))

@@ -1,17 +1,17 @@
 """Released gradients' values on the host, and the queue that copies them there.
 
-A gradient is first copied on the device, by the stream that made it, so it can be freed or written
-at once. Those snapshots are downloaded in batches. When too many are under way, that stream waits
-for the oldest batch, which bounds the device's memory.
+The queue holds a snapshot of each gradient, so the original can be freed or written at once. A
+small gradient that nothing else can reach is its own snapshot. Snapshots are downloaded in batches.
+When too many are under way, the model's stream waits for the oldest, which bounds their memory.
 """
 
-import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ from hoststep._backends import sparing_a_core
 from hoststep._placement.binding import square_sums
 from hoststep._placement.offload import buckets
 from hoststep._placement.offload.arena import Memory
-from hoststep._placement.offload.buckets import Layout, Segment
+from hoststep._placement.offload.buckets import Segment
+from hoststep._placement.offload.buffers import Mirror
 from hoststep._placement.offload.device import Device, Event, Stream
 from hoststep._placement.offload.staging import Staging
 from hoststep._placement.offload.threads import JobThread
@@ -40,6 +41,7 @@ class _Batch:
     """The batches that bring those values."""
     to_sum: list["weakref.ref[HostGradient]"] = field(default_factory=list)
     size: int = 0
+    scheduled: bool = False
     arrival: Event = None
     """None until it has been flushed."""
 
@@ -47,22 +49,23 @@ class _Batch:
 class GradientQueue:
     """That of one device. Any thread may call."""
 
-    def __init__(self, device: Device, staging: Staging, worker: JobThread) -> None:
-        self.device, self.staging, self.worker = device, staging, worker
-        self.lock = threading.RLock()
+    def __init__(self, device: Device, staging: Staging, worker: JobThread, lock: Any) -> None:
+        self.device, self.staging, self.worker, self.lock = device, staging, worker, lock
         self._filling: _Batch | None = None
         self._under_way: deque[_Batch] = deque()
         self._size = 0
         weakref.finalize(self, _free, device, self._under_way).atexit = False
 
-    def put(self, segment: Segment, grad: Tensor, host: Memory, add_to: _Batch | None) -> _Batch:
-        """Takes a segment of `grad`, to add to what `add_to` brought. The caller has the lock."""
+    def put(self, snapshot: Callable[[], Tensor], host: Memory, add_to: _Batch | None) -> _Batch:
+        """Queues a copy to `host`, or a sum with what `add_to` brought. The caller has the lock."""
         stream, size, batch = self.device.current_stream(), host.tensor.nbytes, self._filling
         if batch and (batch.stream != stream or batch.size + size > 2 * buckets.BUCKET_ELEMENTS):
             self.flush()
+        if self._filling is None and self.device.is_capturing():
+            raise RuntimeError("release_grads=True cannot be captured in a graph; turn one off")
         while self._under_way and self._size + size > _WINDOW_BUCKETS * buckets.BUCKET_ELEMENTS:
             self._size -= _free(self.device, [self._under_way.popleft()])
-        copy = self.staging.snapshot(segment, grad), host
+        copy = snapshot(), host
         batch = self._filling = self._filling or _Batch(stream)
         batch.copies.append(copy)
         if add_to:
@@ -76,7 +79,8 @@ class GradientQueue:
         """Small gradients wait for others until backward ends, since a flush takes many calls."""
         if (batch := self._filling) and batch.size >= buckets.BUCKET_ELEMENTS:
             self.flush()
-        elif batch and len(batch.copies) == 1:
+        elif batch and not batch.scheduled:
+            batch.scheduled = True
             try:
                 torch.autograd.Variable._execution_engine.queue_callback(self.flush)
             except RuntimeError:  # No backward is running.
@@ -125,35 +129,37 @@ def _free(device: Device, batches: Sequence[_Batch]) -> int:
 class HostGradient:
     """One gradient's values. Every write comes through here, so they need no checksum."""
 
+    _batches: Sequence[_Batch] = ()
+    """The last one to bring each of its segments."""
     _sum: tuple[Future[list[float]], int] | None = None
     arrivals = 0
-    """How many times `receive` has been called since the last step."""
-    sum_after = 0
-    """If not zero, the worker takes the sum of squares after this many arrivals."""
+    """How many gradients have gone into it since the last step."""
     sum_was_wanted = False
 
-    def __init__(self, layout: Layout, memory: Memory, queue: GradientQueue) -> None:
-        """`memory` holds nothing until `receive` is called."""
-        self.layout, self._memory, self.queue = layout, memory, queue
-        self._batches: list[_Batch] = []
-        """The last one to bring each of its segments."""
+    def __init__(self, mirror: Mirror, queue: GradientQueue, sum_after: int) -> None:
+        """Unless `sum_after` is zero, the worker sums the squares after that many arrivals."""
+        self.layout, self._memory = mirror.layout, mirror.grad
+        self.queue, self.sum_after = queue, sum_after
 
-    def receive(self, grad: Tensor, add: bool = False) -> None:
-        """Queues `grad`, which fits the layout, to replace the values or to be added to them."""
-        queue, memory, whole = self.queue, self._memory, Segment(0, self.layout, 0, grad.numel())
-        if queue.device.is_capturing():
-            raise RuntimeError("release_grads=True cannot be captured in a graph; turn one off")
-        grad = grad.detach() if grad.requires_grad else grad
-        segments, hosts = [whole], [memory]
-        if whole.stop > buckets.BUCKET_ELEMENTS:
-            segments, hosts = buckets.cut(whole), memory.flat().split(buckets.BUCKET_ELEMENTS)
-        with queue.lock:
+    def receive(self, grad: Tensor, add: bool = False, owned: bool = False) -> None:
+        """Queues `grad`, which fits the layout, to replace the values or to be added to them.
+
+        The caller has the queue's lock. If `grad` is `owned`, nothing else can write it.
+        """
+        queue, layout, size = self.queue, self.layout, buckets.BUCKET_ELEMENTS
+        if self._batches:
             self.note_write()
+        if owned and grad.numel() <= size and grad.stride() == layout.strides:
+            self._batches = [queue.put(lambda: grad, self._memory, None)]
+        else:
+            segments = buckets.cut(Segment(0, layout, 0, grad.numel()))
+            hosts = self._memory.flat().split(size) if segments[1:] else [self._memory]
+            snapshots = [partial(queue.staging.snapshot, segment, grad) for segment in segments]
             earlier = self._batches if add else [None] * len(hosts)
-            self._batches = list(map(queue.put, segments, [grad] * len(hosts), hosts, earlier))
-            self.arrivals += 1
-            if 0 < self.sum_after <= self.arrivals:
-                self._batches[-1].to_sum.append(weakref.ref(self))
+            self._batches = list(map(queue.put, snapshots, hosts, earlier))
+        self.arrivals += 1
+        if 0 < self.sum_after <= self.arrivals:
+            self._batches[-1].to_sum.append(weakref.ref(self))
 
     def wait(self, start: int) -> None:
         """Waits until the segment that begins at element `start` is on the host."""
@@ -165,8 +171,7 @@ class HostGradient:
         return self._memory.flat().tensor
 
     def note_write(self) -> None:
-        if self._batches:  # Flushed later, it would start a sum of values that are changing.
-            self.queue.flush(self._batches[-1])
+        self.queue.flush(self._batches[-1])  # Later, that would start a sum of changing values.
         self._sum = None
 
     @torch.inference_mode(False)

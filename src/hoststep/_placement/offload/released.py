@@ -8,18 +8,21 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
+from hoststep._placement import shards
 from hoststep._placement.offload.gradients import HostGradient, square_sums_of
+from hoststep._placement.offload.hooks import GradientHooks
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
 
 aten = torch.ops.aten
+_QUEUED = aten.add_.Tensor, aten.copy_.default
 # By name, since some are private to torch and may go.
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _ON_THE_HOST = {
@@ -34,14 +37,11 @@ class ReleasedGradient(Tensor):
     """A view of a `HostGradient`, which claims to be on the weight's device."""
 
     _source: HostGradient | None
-    _weight: weakref.ref[Tensor]
-
-    @staticmethod
-    def of(source: HostGradient, weight: Tensor) -> ReleasedGradient:
-        layout = source.layout
-        return _wrap(
-            source, weakref.ref(weight), layout.shape, layout.strides, 0, layout.grad_dtype
-        )
+    hooks: Callable[[], GradientHooks | None] = type(None)
+    """A weak reference to those that released it. They hold its weight, under `_key`."""
+    _key = 0
+    _weight: Callable[[], Tensor | None] = type(None)
+    """A weak reference, set only once the hooks have let go: it makes swap_tensors raise."""
 
     @property
     def source(self) -> HostGradient:
@@ -73,7 +73,8 @@ class ReleasedGradient(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         # `Module.to` does this. torch would swap the storage and leave the host's values in charge.
-        weight = self._weight()
+        hooks = self.hooks()
+        weight = hooks.params.get(self._key, self._weight()) if hooks else self._weight()
         if weight is None or weight.grad is not self:
             raise RuntimeError(f"cannot set .data of a view of {_ADVICE}")
         if value is not self:
@@ -103,25 +104,64 @@ class ReleasedGradient(Tensor):
         return _dispatch(op, args, kwargs or {})
 
 
+class ReleaseHooks(GradientHooks):
+    """The hooks that release gradients."""
+
+    def __init__(self, method: Callable[[Tensor], None]) -> None:
+        super().__init__(method)
+        self._ref = weakref.ref(self)
+
+    def stand_in(self, param: Tensor, source: HostGradient, grad: Any) -> Tensor:
+        """The gradient, with a tensor that stands for `source` in place of this rank's values."""
+        layout = source.layout
+        local = _wrap(source, layout.shape, layout.strides, 0, layout.grad_dtype)
+        local.hooks, local._key = self._ref, id(param)
+        return _with_local(grad, local)
+
+    def remove(self, keys: Iterable[int]) -> None:
+        for key in (keys := list(keys)):
+            if key in self.params and isinstance(grad := self.params[key].grad, ReleasedGradient):
+                grad._weight = weakref.ref(self.params[key])
+        super().remove(keys)
+
+
+def _with_local(grad: Any, local: Tensor) -> Tensor:
+    if not shards.is_sharded(grad):
+        return local
+    grad._local_tensor = local
+    return cast(Tensor, grad)
+
+
+def reclaim(param: Tensor) -> None:
+    """Puts a released gradient back on the device, and has the next one stay there.
+
+    The optimizer that released it does so again only after it has stepped the weight itself.
+    """
+    if isinstance(grad := shards.local(param.grad), ReleasedGradient):
+        param.grad = _with_local(param.grad, grad.on_device())
+        if hooks := grad.hooks():
+            hooks.remove([id(param)])
+
+
 def _wrap(
-    source: HostGradient,
-    weight: weakref.ref[Tensor],
-    shape: torch.Size,
-    strides: tuple[int, ...],
-    offset: int,
-    dtype: torch.dtype,
+    source: HostGradient, shape: torch.Size, strides: Any, offset: int, dtype: torch.dtype
 ) -> ReleasedGradient:
-    tensor = Tensor._make_wrapper_subclass(
-        ReleasedGradient, shape, strides, offset, dtype=dtype, device=source.layout.device
+    tensor: Any = Tensor._make_wrapper_subclass(  # Keywords would take longer to parse.
+        ReleasedGradient, shape, strides, offset, None, dtype, torch.strided, source.layout.device
     )
-    assert isinstance(tensor, ReleasedGradient)
-    tensor._source, tensor._weight = source, weight
+    tensor._source = source
     torch._C._set_throw_on_mutable_data_ptr(tensor)  # Or an extension would write through null.
-    return tensor
+    return cast(ReleasedGradient, tensor)
 
 
 def _dispatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    family, first = op.overloadpacket.__name__, args[0]
+    first = args[0]
+    if op in _QUEUED and _can_queue(first, args[1], kwargs):
+        with first.source.queue.lock:
+            first.source.receive(args[1], add=op is _QUEUED[0])
+        first.source.queue.flush_soon()
+        return first
+    family = op.overloadpacket.__name__
     if op is aten.linalg_vector_norm.default and _has_summed_norm(*args):
         return _norm(first, (kwargs.get("dtype") or first.dtype).to_real())
     if op is aten.mul_.Tensor and _is_ordinary(args[1]) and not args[1].dim():
@@ -129,10 +169,6 @@ def _dispatch(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     # A collective does not declare what it writes, and may write it later.
     if op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         raise RuntimeError(f"{op} is not supported on {_ADVICE}, and copy_() the result back")
-    if op in (aten.add_.Tensor, aten.copy_.default) and _can_queue(first, args[1], kwargs):
-        first.source.receive(args[1], add=family == "add_")
-        first.source.queue.flush_soon()
-        return first
     if family == "record_stream":
         return None
     if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
@@ -186,7 +222,7 @@ def _view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if view.is_conj() or view.is_neg():
             raise RuntimeError(f"{op} is not supported on {_ADVICE}")
         offset = int(view.storage_offset())
-        return _wrap(source, base._weight, view.shape, view.stride(), offset, view.dtype)
+        return _wrap(source, view.shape, view.stride(), offset, view.dtype)
 
     return _map_tensors(wrap, op(base._view_of(flat), *args[1:], **kwargs))
 

@@ -127,6 +127,7 @@ class Staging:
     def snapshot(self, segment: Segment, grad: Tensor) -> Tensor:
         """A copy on the device of a segment of `grad`, laid out as it is on the host."""
         _, layout, start, stop = segment
+        grad = grad.detach() if grad.requires_grad else grad
         whole = stop - start == grad.numel()
         if whole and grad.stride() == layout.strides:
             return grad.clone()

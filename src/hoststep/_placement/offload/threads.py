@@ -11,6 +11,11 @@ import torch
 _Result = TypeVar("_Result")
 
 
+def _run_unguarded(job: Callable[[], _Result]) -> _Result:
+    with torch.DisableTorchFunctionSubclass():  # A step in backward hides weights from others.
+        return job()
+
+
 class JobThread:
     """Runs jobs in order. It starts with the first job, and ends when it is dropped."""
 
@@ -20,7 +25,12 @@ class JobThread:
     def submit(self, job: Callable[[], _Result]) -> Future[_Result]:
         if self._process != os.getpid():  # Threads do not survive a fork.
             self._pool, self._process = ThreadPoolExecutor(1, self._name), os.getpid()
-        return self._pool.submit(job)
+        return self._pool.submit(_run_unguarded, job)
+
+    def join(self) -> None:
+        """Waits until every job has run."""
+        if self._process == os.getpid():
+            self.submit(int).result()
 
 
 class CopyThread:

@@ -10,13 +10,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hoststep._backends import sparing_a_core
+from hoststep._placement import shards
 from hoststep._placement.offload.buffers import Bucket, Buffer, Mirror
 from hoststep._placement.offload.gradients import HostGradient, square_sums_of
 from hoststep._placement.offload.staging import Parts
 
 
 class Piece(NamedTuple):
-    """Elements `start` to `stop` of a weight, in its memory order."""
+    """Elements `start` to `stop` of a weight, or of its shard, in memory order."""
 
     weight: Tensor
     start: int
@@ -35,7 +36,7 @@ class Transfer:
     ) -> None:
         """All go by the weight's id. A bucket has its gradients in `grads`, or else `released`."""
         self.mirrors, self.released = mirrors, released
-        self._weights = {key: mirror.param for key, mirror in mirrors.items()}
+        self._weights = {key: shards.local(mirror.param) for key, mirror in mirrors.items()}
         """A bucket's other weights are neither read nor written, and are zeros on the host."""
         active = {bucket for mirror in mirrors.values() for bucket in mirror.buckets}
         in_order = *sent_early, *sorted(active, key=lambda bucket: bucket.number)
@@ -90,7 +91,7 @@ class Transfer:
 
     def await_gradients(self, weights: Sequence[Tensor]) -> list[float] | None:
         """Waits until they are on the host. If all are released, gives their sums of squares."""
-        if len(self.released) == len(self.mirrors):
+        if all(id(weight) in self.released for weight in weights):
             return square_sums_of([self.released[id(weight)] for weight in weights])
         self.wait_for_all()
         return None
