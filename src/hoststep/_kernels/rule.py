@@ -2,16 +2,18 @@
 
 import contextlib
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from types import FunctionType, MethodType
+from typing import Any, Literal, cast
 
 from hoststep._ir import Type
 from hoststep._kernels.state import State
-from hoststep._kernels.tracing.surroundings import attributes_in, outside_values, with_stand_ins
-from hoststep._kernels.tracing.trace import NUMBER, Trace, trace
+from hoststep._kernels.tracing.trace import NUMBER, Trace
 from hoststep._kernels.tracing.traced import RuleError
+from hoststep._kernels.tracing.tracer import Tracer, mistake_in
 
 Sparse = Literal["refused", "named rows", "named rows, if stateless"]
 """What a sparse gradient updates."""
@@ -39,16 +41,13 @@ def numbers_of(options: Mapping[str, Any]) -> dict[str, float]:
     return dict(pair for item in options.items() for pair in numbers_in(*item))
 
 
-def _objects_in(form: Any) -> Iterator[Any]:
+def _identity(form: Any) -> tuple[Any, ...]:
+    """Tells apart the functions and other objects in an option, and keeps none of them alive."""
     if type(form) is tuple:
-        for part in form:
-            yield from _objects_in(part)
-    elif form is not NUMBER and not isinstance(form, bool | float | str | None):
-        yield form
-
-
-_Key = tuple[tuple[tuple[str, Any], ...], int, Type]
-"""What a trace is for: the forms of the options, the weight's dimensions, and the arithmetic."""
+        return parts if any(parts := tuple(map(_identity, form))) else ()
+    if type(form) is MethodType:
+        return id(form.__self__), id(form.__func__)
+    return () if form is NUMBER or type(form) in (bool, str, type(None)) else (id(form),)
 
 
 @dataclass(eq=False)
@@ -60,11 +59,9 @@ class Rule:
     """It is known to read nothing that can change, and to give the same at every run."""
 
     def __post_init__(self) -> None:
-        self._traces: dict[_Key, Trace] = {}
-        self._switches: dict[_Key, Switches] = {}
-        self._readers: dict[Any, None] = {self.function: None}
-        """It, and the options that are functions or objects. All of them lead to other values."""
-        self._values: tuple[Any, ...] = ()
+        self._tracers: dict[tuple[Any, ...], weakref.ref[Tracer]] = {}
+        """One for each set of objects in its options. It goes with the last optimizer to use it."""
+        self._without_objects: Tracer | None = None
         self._changes = 0
 
     @property
@@ -77,61 +74,49 @@ class Rule:
         return dict(list(inspect.signature(self.function).parameters.items())[3:])
 
     def mistake(self, problem: str) -> RuleError:
-        code = self.function.__code__
-        place = f'File "{code.co_filename}", line {code.co_firstlineno}'
-        return RuleError(f"{self.name}: {problem}\n  {place}")
+        return mistake_in(self.function, problem)
 
-    def outside(self) -> tuple[int, ...]:
+    def outside(self) -> int:
         """Differs from the last call's if a value from outside has changed what the rule does."""
-        if self.sealed:
-            return ()
-        values = outside_values(tuple(self._readers), attributes_in(self.function.__code__), -1)
-        if values != self._values:
-            if not all(map(self._still_holds, list(self._traces))):
-                self._traces, self._switches, self._changes = {}, {}, self._changes + 1
-            self._values = values
-        return (self._changes,)
+        if not self.sealed:
+            for reference in self._tracers.values():
+                tracer = reference()
+                if tracer and not tracer.surroundings.are_unchanged() and tracer.refresh():
+                    self._changes += 1
+        return self._changes
 
-    def _still_holds(self, key: _Key) -> bool:
-        forms, ndim, type = key
-        with contextlib.suppress(Exception):  # The next trace will raise it.
-            now = trace(with_stand_ins(self.function), self.states, dict(forms), ndim, type)
-            return now.computes_as(self._traces[key])
-        return False
-
-    def _trace(self, forms: dict[str, Any], ndim: int, type: Type) -> Trace:
-        key = tuple(forms.items()), ndim, type
-        if key not in self._traces:
-            self._readers |= dict.fromkeys(_objects_in(tuple(forms.values())))
-            function = with_stand_ins(self.function)
-            first = trace(function, self.states, forms, ndim, type)
-            if not (
-                self.sealed or trace(function, self.states, forms, ndim, type).computes_as(first)
-            ):
-                raise self.mistake(
-                    "it gives another result each time it runs, and a kernel would repeat one of "
-                    "them; make what changes an option, use state.step, and define a torch_call "
-                    "outside the rule"
-                )
-            self._traces[key] = first
-        return self._traces[key]
-
-    def _find_switches(self, forms: dict[str, Any], ndim: int, type: Type) -> Switches:
-        general, found = self._trace(forms, ndim, type), []
-        for name in (name for name, form in forms.items() if form is NUMBER and general.uneven):
-            with contextlib.suppress(Exception):  # The rule may have no meaning with it at zero.
-                unused = general.states.keys() - self._trace(forms | {name: 0.0}, ndim, type).states
-                found += [(name, frozenset(unused))] if unused else []
-        return tuple(found)
+    def _tracer(self, forms: Mapping[str, Any]) -> Tracer:
+        key = tuple((name, found) for name, form in forms.items() if (found := _identity(form)))
+        if key in self._tracers and (tracer := self._tracers[key]()):
+            return tracer
+        objects = {name: forms[name] for name, _ in key}
+        tracer = Tracer(cast(FunctionType, self.function), self.states, objects, self.sealed)
+        # A new dict, as another thread may be going through the old one.
+        alive = {other: reference for other, reference in self._tracers.items() if reference()}
+        self._tracers = alive | {key: weakref.ref(tracer)}
+        if not objects:
+            self._without_objects = tracer
+        return tracer
 
     def trace(self, options: Mapping[str, Any], ndim: int, type: Type) -> tuple[Trace, Switches]:
         self.outside()  # It drops the traces that no longer hold.
         forms = {name: form_of(options[name]) for name in self.parameters}
         if "maximize" in forms:  # The gradient arrives negated.
             forms["maximize"] = False
-        key = tuple(forms.items()), ndim, type
-        if key not in self._switches:
-            self._switches[key] = self._find_switches(forms, ndim, type)
-        switches = self._switches[key]
-        off = {name: 0.0 for name, _ in switches if options[name] == 0}
-        return self._trace(forms | off, ndim, type), switches
+        tracer = self._tracer(forms)
+
+        def with_zeros(*names: str) -> Trace:
+            return tracer.trace((tuple((forms | dict.fromkeys(names, 0.0)).items()), ndim, type))
+
+        general = with_zeros()
+        if "switches" not in general.made:
+            found = []
+            for name in (name for name, form in forms.items() if form is NUMBER and general.uneven):
+                with contextlib.suppress(
+                    Exception
+                ):  # The rule may have no meaning with it at zero.
+                    unused = general.states.keys() - with_zeros(name).states
+                    found += [(name, frozenset(unused))] if unused else []
+            general.made["switches"] = tuple(found)
+        switches: Switches = general.made["switches"]
+        return with_zeros(*(name for name, _ in switches if options[name] == 0)), switches

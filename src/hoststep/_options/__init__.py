@@ -1,9 +1,11 @@
 """Checks a param group's options, and reads them as plain Python values."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum
 from numbers import Integral
 from typing import Any
 
@@ -30,6 +32,8 @@ _UNITS = {"": 1} | {
 
 def plain(value: Any) -> Any:
     """Numbers, text and lists of NumPy or of a config library, as Python's own."""
+    if isinstance(value, Enum):
+        return plain(value.value) if isinstance(value.value, str | int | float) else value.name
     if isinstance(value, str):
         return str.__str__(value)
     if hasattr(value, "tolist") and not isinstance(value, torch.Tensor):
@@ -127,9 +131,25 @@ _OVERSHOT: dict[Reader, Reader] = {
 """During a run a schedule may carry these below zero, where the formula still has a meaning."""
 
 
+def has_enum(value: Any) -> bool:
+    return any(map(has_enum, value)) if type(value) in (list, tuple) else isinstance(value, Enum)
+
+
+def _member_of(kind: type[Enum]) -> Reader:
+    """A checkpoint or a config file gives a member by its value or its name."""
+
+    def read(value: Any) -> Enum:
+        with contextlib.suppress(ValueError):
+            return kind(value)
+        return kind[one_of(*kind.__members__)(value)]
+
+    return optional(read)
+
+
 def any_value(value: Any) -> Any:
     """For an option of a user's rule. Its numbers become floats, and so run-time arguments."""
-    value = value.squeeze().tolist() if isinstance(value, torch.Tensor) else plain(value)
+    if not has_enum(value):
+        value = value.squeeze().tolist() if isinstance(value, torch.Tensor) else plain(value)
     if isinstance(value, list | tuple):
         return tuple(map(any_value, value))
     if not isinstance(value, Hashable) or value != value:
@@ -139,6 +159,8 @@ def any_value(value: Any) -> Any:
 
 def reader_for(name: str, default: Any) -> Reader:
     """For an option that a rule has set no limits to. Its default shows what kind it is."""
+    if isinstance(default, Enum):
+        return _member_of(type(default))
     if isinstance(default, bool):
         return FLAG
     if isinstance(default, int | float):
@@ -270,7 +292,7 @@ class Options:
 
     def _parsed(self, name: str, given: Any, where: str) -> Any:
         default, reader = self.defaults[name], self.readers[name]
-        if not has_text(plain(given)) or has_text(default):
+        if has_enum(given) or not has_text(plain(given)) or has_text(default):
             return given
 
         def parse(text: Any) -> Any:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial, wraps
-from typing import Any, TypeVar, cast, overload
+from typing import Any, TypeVar, overload
 
 from torch import Tensor
 
 from hoststep._ir import BOOL, F64, Value
-from hoststep._kernels.tracing.traced import Dims, RuleError, Traced
+from hoststep._kernels.tracing.traced import CURRENT_RUN, Dims, RuleError, Run, Traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Template = tuple[type, Any]
@@ -16,10 +16,13 @@ _Template = tuple[type, Any]
 
 ANY_SHAPE = ("opaque", "torch_call", "result")
 """The values that need not have the weight's shape, as long as no arithmetic uses them."""
+SOMETHING = object()
+"""Opaque state in a trial of whether a rule minds its being None. To a call the two are alike."""
 
 
 def _template(argument: Any, wanted: type, found: list[Any]) -> _Template:
     """Leaves a gap for each `wanted` in the argument, and appends that to `found`."""
+    argument = None if argument is SOMETHING else argument
     kind = type(argument)
     if isinstance(argument, wanted):
         found.append(argument)
@@ -77,8 +80,7 @@ def _as_batch_of_one(function: Callable[..., Any], arguments: Any) -> Any:
     return _tensors_changed(lambda tensor: tensor[0], function(*args, **kwargs))
 
 
-def _record(call: Call, traced: list[Traced]) -> Any:
-    run = traced[0].run
+def _record(run: Run, call: Call, traced: list[Traced]) -> Any:
     run.reads_shape = True
     try:
         value = Value("torch_call", run.type, attr=call)
@@ -137,15 +139,16 @@ def torch_call(function: Any = None, *, results: int | None = None, batched: boo
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        arguments, traced = (args, kwargs), cast(list[Traced], [])
-        template = _template(arguments, Traced, traced)
-        if not traced:
+        arguments, run = (args, kwargs), CURRENT_RUN.get()
+        if run is None:
             return _as_batch_of_one(function, arguments) if batched else function(*args, **kwargs)
+        traced: list[Traced] = []
         real: list[Tensor] = []
+        template = _template(arguments, Traced, traced)
         _template(arguments, Tensor, real)
         if batched and real:
             raise RuleError("a batched torch_call cannot stack a real tensor; have it read that")
-        dims, site = tuple(x.dims for x in traced), traced[0].run.next_call()
-        return _record(Call(function, template, dims, results, batched, site), traced)
+        dims, site = tuple(x.dims for x in traced), run.next_call()
+        return _record(run, Call(function, template, dims, results, batched, site), traced)
 
     return call

@@ -1,11 +1,12 @@
 """The `state` that a rule is given while it is traced."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from hoststep._ir import F64, Value, scalar
 from hoststep._kernels.state import ONE_NUMBER, State
-from hoststep._kernels.tracing.calls import ANY_SHAPE
+from hoststep._kernels.tracing.calls import ANY_SHAPE, SOMETHING
 from hoststep._kernels.tracing.operations import rounded_to_float32
 from hoststep._kernels.tracing.traced import RuleError, Run, Traced
 
@@ -28,7 +29,7 @@ def stored(traced: Traced, per: str) -> Value:
 
 class Namespace:
     def __init__(self, run: Run, declared: Mapping[str, State]) -> None:
-        vars(self).update(_run=run, _declared=declared, _touched={})
+        vars(self).update(_run=run, _declared=declared, _touched={}, _old={})
 
     def __getattr__(self, name: str) -> Any:
         if name == "step":
@@ -37,20 +38,29 @@ class Namespace:
             raise RuleError(
                 f"state.{name} is not declared; write @hoststep.optimizer({name}=hoststep.State())"
             )
-        return self._touched.setdefault(name, old_state(self._run, name, self._declared[name]))
+        if name not in self._touched:
+            declared, is_none = self._declared[name], self._run.setting.opaque_is_none
+            if declared.opaque and is_none is not None:
+                return None if is_none else SOMETHING
+            self._old[name] = self._touched[name] = old_state(self._run, name, declared)
+        return self._touched[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "step":
             raise RuleError("state.step counts by itself, from 1; leave this line out")
         old, per = getattr(self, name), self._declared[name].per
         if per == "opaque":
-            self._touched[name] = _from_call(name, value)
+            is_trial = self._run.setting.opaque_is_none is not None
+            if isinstance(value, Traced) or not is_trial:
+                self._touched[name] = _from_call(name, value)
             return
         new = self._run.take(value)
         fitted = old.clone().copy_(new)
+        # As in Python, the state and the value that it is given become one tensor.
         if per in ONE_NUMBER:
-            self._touched[name] = rounded_to_float32(fitted) if per == "tensor" else fitted
-        else:  # As in Python, the state and the value that it is given become one tensor.
+            fitted = rounded_to_float32(fitted) if per == "tensor" else fitted
+            self._touched[name] = new.viewed_as(fitted) if new.dtype == old.dtype else fitted
+        else:
             self._touched[name] = new if (new.dims, new.dtype) == (old.dims, old.dtype) else fitted
 
     def __getitem__(self, name: str) -> NoReturn:
@@ -75,3 +85,19 @@ def new_states(state: Namespace) -> dict[str, Value]:
         per = state._declared[name].per
         values[name] = stored(_from_call(name, new) if per == "opaque" else new, per)
     return values
+
+
+def shared(state: Namespace) -> frozenset[str]:
+    """The states that end the step as one tensor with another."""
+    memories = {name: id(new._views) for name, new in state._touched.items()}
+    counts = Counter(memories.values())
+    return frozenset(name for name, memory in memories.items() if counts[memory] > 1)
+
+
+def written_in_place(state: Namespace) -> frozenset[str]:
+    """The states whose tensor from the last step has been written to."""
+    return frozenset(
+        name
+        for name, now in state._old.items()
+        if now.value is not old_state(state._run, name, state._declared[name]).value
+    )

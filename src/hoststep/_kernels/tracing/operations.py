@@ -75,7 +75,9 @@ OPERATIONS |= {name: partial(apply, f, conditions=2) for name, f in _LOGICAL.ite
 
 
 def _are_masks(*operands: Any) -> bool:
-    return not any(map(is_number, operands)) and all(x.value.type is BOOL for x in operands)
+    """Whether torch's result would be a mask too. Python adds its own bools as numbers."""
+    taken = list(map(run_of(*operands).take, operands))
+    return all(x.value.type is BOOL for x in taken) and not all(x.is_immutable for x in taken)
 
 
 @named("mul")
@@ -116,7 +118,8 @@ def _addcdiv(input: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
 
 @named("where")
 def where(condition: Any, input: Any, other: Any) -> Traced:
-    return apply(select, condition, input, other, conditions=1)
+    of_masks = _are_masks(run_of(condition, input, other).take(condition), input, other)
+    return apply(select, condition, input, other, conditions=3 if of_masks else 1)
 
 
 @named("Tensor.where")
@@ -146,6 +149,8 @@ def _lerp(input: Any, end: Any, weight: Any) -> Any:
 
 
 def _bound(keep: Callable[[Value, Value], Value], input: Any, other: Any) -> Traced:
+    if _are_masks(input, other):
+        return apply(operator.or_ if keep is maximum else operator.and_, input, other, conditions=2)
     if is_number(input) and not is_number(other):
         input, other = other, input
     if is_number(other):
@@ -190,8 +195,8 @@ def _clone(input: Traced, *, memory_format: Any = None) -> Traced:
 
 
 @named("item")
-def _item(input: Traced) -> Traced:
-    return Traced(input.run, input.value, input.dims, is_immutable=True)
+def _item(input: Traced) -> Any:
+    return Traced(input.run, input.value, input.dims, is_immutable=True).settled()
 
 
 @named("detach", "contiguous", "positive")
@@ -205,15 +210,15 @@ OPERATIONS["is_floating_point"] = lambda input: input.value.type is not BOOL
 
 @named("expand_as")
 def _expand_as(input: Traced, other: Traced) -> Traced:
-    return _full_like(other, input, dtype=input.dtype)
+    return input.viewed_as(_full_like(other, input, dtype=input.dtype))
 
 
 @named("bool")
 def _bool(input: Traced) -> Any:
-    return input if input.value.type is BOOL else input != 0
+    return input if input.value.type is BOOL else input.ne(0)
 
 
-@named("to", "type", "type_as", "float")
+@named("to", "type", "type_as")
 def _to(input: Traced, *wanted: Any, copy: bool = False, **by_name: Any) -> Traced:
     """The arithmetic has one dtype and one device, so this only converts conditions."""
     if copy or [x for x in wanted if isinstance(x, bool)][1:] == [True]:  # After `non_blocking`.
@@ -225,7 +230,14 @@ def _to(input: Traced, *wanted: Any, copy: bool = False, **by_name: Any) -> Trac
         return mask
     if dtype not in (None, torch.float32, torch.float64 if input.run.type is F64 else None):
         raise RuleError(f"a rule cannot compute in {dtype}; write .to(weight.dtype)")
-    return apply(lambda x: x, input) if input.value.type is BOOL else input
+    if input.value.type is BOOL:
+        return input if dtype is None else apply(lambda x: x, input)
+    return input if dtype in (None, input.dtype) else _clone(input)
+
+
+@named("float")
+def _float(input: Traced) -> Traced:
+    return _to(input, torch.float32)
 
 
 def rounded_to_float32(number: Traced) -> Traced:

@@ -29,6 +29,8 @@ class Outcome:
     uneven: bool = False
     states_apart: Mapping[str, Value] = field(default_factory=dict)
     """The states with each path's graph whole, in which a proof can find its patterns."""
+    shared: frozenset[str] = frozenset()
+    written_in_place: frozenset[str] = frozenset()
 
 
 def joined(
@@ -62,6 +64,8 @@ def joined(
         one.reads_shape or other.reads_shape,
         one.uneven or other.uneven or one.states.keys() != other.states.keys(),
         apart,
+        one.shared | other.shared,
+        one.written_in_place | other.written_in_place,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-from hoststep._ir import F64, Value, tensor_sum
+from hoststep._ir import BOOL, F64, Value, tensor_sum
 from hoststep._kernels.tracing.traced import Dims, RuleError, Run, Traced, as_float, named
 
 Dim = int | Sequence[int] | None
@@ -115,12 +115,16 @@ def _all(input: Traced, dim: Dim = None, keepdim: bool = False) -> Any:
 
 
 @named("amax")
-def _amax(input: Traced, dim: Dim = None, keepdim: bool = False) -> Traced:
+def _amax(input: Traced, dim: Dim = None, keepdim: bool = False) -> Any:
+    if input.value.type is BOOL:
+        return _any(input, dim, keepdim)
     return _reduce("amax", input, _reduced_dims(input, dim, keepdim), lambda x: x)
 
 
 @named("amin")
 def _amin(input: Traced, dim: Dim = None, keepdim: bool = False) -> Any:
+    if input.value.type is BOOL:
+        return _all(input, dim, keepdim)
     return -_amax(-input, dim, keepdim)
 
 

@@ -7,6 +7,8 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+from hoststep._kernels.tracing.libraries import TRACER
+
 Site = tuple[tuple[int, int, str], ...]
 """The line, column and function of each call that leads there from the rule, outermost first."""
 
@@ -32,7 +34,7 @@ def current_site() -> Site:
     """It is the same in every trace of a rule, and in every process."""
     places, frame = [], inspect.currentframe()
     while frame and frame.f_code is not enter.__code__:
-        if frame.f_globals.get("__package__") != __package__:
+        if not frame.f_code.co_filename.startswith(TRACER):
             places.append(_place(frame))
         frame = frame.f_back
     return tuple(reversed(places))

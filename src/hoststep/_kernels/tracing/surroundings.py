@@ -1,109 +1,316 @@
-"""What a rule reads besides its arguments: helper functions, modules and outside variables."""
+"""Finds all that a rule may read besides its arguments, and watches it for changes.
+
+A path such as `config.rate` is followed exactly. Where a whole object goes into a variable or a
+call, every attribute of it is watched whose name occurs in the code. So it may watch too much,
+which costs a needless trace, but not too little, which would freeze a value.
+"""
 
 import contextlib
-import dis
-import functools
-import math
-from numbers import Number
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+import datetime
+import importlib.util
+import io
+import logging
+import os
+import pickle
+import random
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from hoststep._kernels.tracing.stand_ins import BUILTINS, STAND_INS
+import torch
 
-_PLAIN = (bool, int, float, str, type(None))
-_DEEPEST = 4
-_LARGEST_ARRAY = 1024
+from hoststep._kernels.tracing import checks
+from hoststep._kernels.tracing.bytecode import Path, Reads, Step, reads_of
+from hoststep._kernels.tracing.libraries import TRACER, home_of, is_of_library, undecorated
+from hoststep._kernels.tracing.stand_ins import stand_in
+from hoststep._kernels.tracing.traced import RuleError
 
+__all__ = ["Surroundings", "undecorated"]
 
-@functools.cache
-def _names(code: CodeType, *opnames: str) -> tuple[str, ...]:
-    names = [i.argval for i in dis.get_instructions(code) if i.opname in opnames]
-    for inner in code.co_consts:
-        names += _names(inner, *opnames) if isinstance(inner, CodeType) else ()
-    return tuple(dict.fromkeys(names))
-
-
-def _globals(function: FunctionType) -> dict[str, Any]:
-    """Those that it reads."""
-    scope = function.__globals__
-    return {name: scope[name] for name in _names(function.__code__, "LOAD_GLOBAL") if name in scope}
-
-
-def attributes_in(code: CodeType) -> tuple[str, ...]:
-    return _names(code, "LOAD_ATTR", "LOAD_METHOD")
-
-
-def _home(thing: FunctionType | ModuleType) -> str:
-    home: str = vars(thing)["__name__"] if isinstance(thing, ModuleType) else ""
-    return home or getattr(thing, "__globals__", {}).get("__name__", "")
+_MISSING = object()
+_MOST_FUNCTIONS_OF_PACKAGES = 24
+"""One call to an installed package, such as a logger, can lead to thousands."""
+_MOST_OBJECTS = 20_000
+_CLOCKS = "time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "process_time"
+_UNWATCHABLE = [*(getattr(time, name) for name in _CLOCKS), os.urandom, open, input, eval, globals]
+_UNWATCHABLE += [datetime.datetime.now, datetime.date.today]
+_TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial"}
+_TORCH_DRAWS |= {"poisson", "sample", "uniform_", "normal_", "random_", "bernoulli_"}
+_READING_ALL = {"vars", "asdict", "astuple", "attrgetter"}
+_IMPLICIT = {"__call__", "__getattr__", "__getitem__", "__iter__", "__contains__", "__len__"}
+_IMPLICIT |= {"__float__", "__bool__", "__mul__", "__rmul__", "__add__", "__radd__", "__wrapped__"}
+"""What Python looks up although no code names it."""
 
 
-def _is_foreign(thing: FunctionType | ModuleType) -> bool:
-    """Whether it is of a library that rules are made of."""
-    home = _home(thing)
-    return home.partition(".")[0] in ("torch", "math", "numpy") or home.startswith(__package__)
+def _cell_contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
 
 
-def undecorated(thing: Any) -> Any:
-    """Without torch's decorators, such as no_grad and compile, which mean nothing to a trace."""
-    while isinstance(thing, FunctionType) and _home(thing).startswith("torch."):
-        inner = getattr(thing, "__wrapped__", None)
-        if not isinstance(inner, FunctionType) or _home(inner).startswith("torch."):
-            break
-        thing = inner
-    return thing
+def _is_generator(thing: Any) -> bool:
+    kind = type(thing)
+    of_numpy = kind.__module__.startswith("numpy.random") and hasattr(kind, "standard_normal")
+    return of_numpy or isinstance(thing, random.Random | torch.Generator)
 
 
-def with_stand_ins(root: Any) -> Any:
-    """A copy of a function, and of those that it calls, in which `math` takes traced numbers."""
-    copies: dict[int, Any] = dict(STAND_INS)
-
-    def adapt(thing: Any) -> Any:
-        thing = undecorated(thing)
-        if id(thing) in copies or not isinstance(thing, FunctionType) or _is_foreign(thing):
-            return copies.get(id(thing), thing)
-        scope = BUILTINS | thing.__globals__
-        cells = tuple(CellType() for _ in thing.__closure__ or ())
-        copy = FunctionType(thing.__code__, scope, None, thing.__defaults__, cells)
-        copy.__kwdefaults__, copies[id(thing)] = thing.__kwdefaults__, copy
-        scope.update({name: adapt(value) for name, value in _globals(thing).items()})
-        for cell, original in zip(cells, thing.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # An empty cell.
-                cell.cell_contents = adapt(original.cell_contents)
-        return copy
-
-    return adapt(root)
+def _position(generator: Any) -> object:
+    """Changes with every draw."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().tolist()
+    return object() if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
-def _parts(thing: Any, names: tuple[str, ...]) -> tuple[list[Any], tuple[str, ...]]:
-    """What a thing leads to, and the attributes that may be asked of those."""
-    if isinstance(thing, FunctionType):
-        parts, names = list(_globals(thing).values()), attributes_in(thing.__code__)
-        parts += [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
-        for cell in thing.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                parts.append(cell.cell_contents)
-        return parts, names
-    if isinstance(thing, MethodType) and isinstance(thing.__func__, FunctionType):
-        parts, names = _parts(thing.__func__, ())
-        return [thing.__self__, *parts], names
-    if isinstance(thing, functools.partial):
-        return [thing.func, *thing.args, *thing.keywords.values()], names
-    if isinstance(thing, list | tuple | dict):
-        return list(thing.values() if isinstance(thing, dict) else thing), names
-    if hasattr(type(thing), "tolist") and hasattr(type(thing), "shape"):
-        small = math.prod(thing.shape) <= _LARGEST_ARRAY
-        return [thing.tolist()] if small else [], ()
-    found = (getattr(thing, name, None) for name in (*names, "__call__", "forward"))
-    return [part for part in found if part is not None], names
+class Surroundings:
+    """Those of one rule, with these objects for options, at one moment."""
+
+    def __init__(
+        self, rule: FunctionType, options: Mapping[str, Any], names: Collection[str]
+    ) -> None:
+        """`names` are attributes that it asks for through getattr()."""
+        self.functions: dict[FunctionType, Reads] = {}
+        """The rule and all that it may call, except the libraries'."""
+        self.problems: list[str] = []
+        self._checks: list[checks.Check] = []
+        self._generators: list[Any] = []
+        self._package = home_of(rule).partition(".")[0]
+        self._names = {*names, *_IMPLICIT}
+        self._seen: dict[Any, Any] = {}
+        self._left: deque[Any] = deque()
+        self._objects: list[tuple[Any, set[str]]] = []
+        """Each that code handles whole, with its attributes that are not watched yet."""
+        state = dict.fromkeys(rule.__code__.co_varnames[2 : min(3, rule.__code__.co_argcount)])
+        self._scan(rule, {**state, **options})
+        while self._left:
+            while self._left:
+                if len(self._objects) > _MOST_OBJECTS:
+                    raise RuleError(
+                        f"{rule.__name__} handles more objects than can be watched for changes; "
+                        "give it the values that it needs as options"
+                    )
+                with contextlib.suppress(Exception):  # The rule cannot read such a thing either.
+                    self._visit(self._left.popleft())
+            for thing, unwatched in list(self._objects):
+                for name in unwatched & self._names:
+                    unwatched.remove(name)
+                    with contextlib.suppress(Exception):
+                        self._attribute(thing, name)
+        self._find_hidden_state()
+        del self._seen, self._objects
+
+    def are_unchanged(self) -> bool:
+        try:
+            for check in self._checks:
+                if not check():
+                    return False
+        except Exception:  # Something that it read is gone.
+            return False
+        return True
+
+    def positions(self) -> list[object]:
+        """Those of the random number generators that it may draw from."""
+        return list(map(_position, self._generators))
+
+    def _find_hidden_state(self) -> None:
+        things = self._seen.values()
+        named = {x.__name__ for x in things if isinstance(x, BuiltinFunctionType)}
+        if (named | self._names) & _TORCH_DRAWS:
+            self._generators.append(torch.default_generator)
+        iterates = any(isinstance(x, Iterator) and not isinstance(x, io.IOBase) for x in things)
+        if iterates and any(reads.has_global("next") for reads in self.functions.values()):
+            self.problems.append("it takes from an iterator; make what changes an option")
+
+    def _is_new(self, key: Any, thing: Any) -> bool:
+        is_new = key not in self._seen
+        self._seen[key] = thing
+        return is_new
+
+    def _is_of_other_package(self, thing: FunctionType | ModuleType) -> bool:
+        file = thing.__code__.co_filename if callable(thing) else vars(thing).get("__file__") or ""
+        is_installed = "site-packages" in file or "dist-packages" in file
+        return is_installed and home_of(thing).partition(".")[0] != self._package
+
+    def _is_followed(self, function: FunctionType) -> bool:
+        """If not, only the names of the attributes that it reads count."""
+        if is_of_library(function):
+            return False
+        if not self._is_of_other_package(function):
+            return True
+        is_method = "." in function.__qualname__.rpartition("<locals>.")[2]
+        has_room = sum(map(self._is_of_other_package, self.functions)) < _MOST_FUNCTIONS_OF_PACKAGES
+        return has_room and not is_method
+
+    def _visit(self, thing: Any) -> None:
+        """Watches a value that code handles whole."""
+        if thing is _MISSING or type(thing) in (bool, int, float, str, type(None)):
+            return
+        key = (id(thing.__self__), id(thing.__func__)) if type(thing) is MethodType else id(thing)
+        if not self._is_new(key, thing) or isinstance(thing, logging.Logger | io.IOBase):
+            return
+        if isinstance(thing, FunctionType):
+            self._visit_function(thing, {})
+        elif isinstance(thing, MethodType):
+            self._visit_method(thing)
+        elif isinstance(thing, BuiltinFunctionType):
+            if thing in _UNWATCHABLE:
+                self.problems.append(
+                    f"{thing.__name__}() would be called once, and not at every step; make what "
+                    "changes an option"
+                )
+            self._left.append(thing.__self__)
+        elif isinstance(thing, partial):
+            self._left += [thing.func, thing.args, thing.keywords]
+        elif isinstance(thing, property | staticmethod | classmethod):
+            self._left.append(thing.fget if isinstance(thing, property) else thing.__func__)
+        elif _is_generator(thing):
+            self._generators.append(thing)
+        elif checks.is_array(thing):
+            self._checks.append(checks.same_contents(lambda: thing))
+        elif isinstance(thing, ModuleType):
+            if not (is_of_library(thing) or self._is_of_other_package(thing)):
+                self._visit_object(thing)
+        elif not (isinstance(thing, type) and is_of_library(thing)):
+            self._visit_object(thing)
+
+    def _visit_method(self, method: MethodType) -> None:
+        function, owner = method.__func__, method.__self__
+        if isinstance(function, FunctionType) and self._is_followed(function):
+            code = function.__code__
+            if code.co_argcount and not reads_of(code).has_global("super"):
+                self._visit_function(function, {code.co_varnames[0]: owner})
+                return
+        self._left += [function, owner]
+
+    def _visit_function(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
+        if self._is_followed(function):
+            for name in "__defaults__", "__kwdefaults__":
+                self._left.append(self._read(getattr, function, name))
+            self._scan(function, arguments)
+            if vars(function):
+                self._left.append(vars(function))
+        elif not function.__code__.co_filename.startswith(TRACER):  # A torch_call runs every step.
+            names = reads_of(function.__code__).attributes
+            self._names.update(name for name in names if not name.startswith("__"))
+            wrapped = map(_cell_contents, function.__closure__ or ())
+            self._left += [inner for inner in wrapped if isinstance(inner, FunctionType)]
+
+    def _scan(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
+        code = self._read(getattr, function, "__code__")
+        reads = self.functions[function] = reads_of(code, tuple(arguments))
+        self._names |= reads.attributes | (
+            {"__dict__"} if reads.has_global(*_READING_ALL) else set()
+        )
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        is_own = not self._is_of_other_package(function)
+        for path in reads.paths:
+            if path.scope == "global":
+                root = self._read(
+                    function.__globals__.get, path.name, _MISSING, of=function.__globals__
+                )
+                root = function.__builtins__.get(path.name) if root is _MISSING else root  # type: ignore[attr-defined]
+            elif path.name in cells:
+                root = self._read(_cell_contents, cells[path.name])
+            else:
+                root = arguments[path.name]
+            end = self._follow(root, path.steps)
+            if is_own or path.name in arguments or isinstance(end, FunctionType):
+                self._left.append(end)
+            if is_own:
+                self._check_identity_test(path, end, reads)
+        for name, dots in reads.imports if is_own else ():
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(
+                    "." * dots + name, function.__globals__.get("__package__")
+                )
+                self._left += [sys.modules.get(name), sys.modules.get(name.partition(".")[0])]
+                if name == "random":
+                    self._left.append(random.random)
+
+    def _check_identity_test(self, path: Path, end: Any, reads: Reads) -> None:
+        is_a_type = (end is int or end is float) and reads.has_global("type")
+        if path.is_compared and stand_in(end) is not end and not is_a_type:
+            self.problems.append(f"`is` cannot tell {end.__name__} from its traced form; write ==")
+
+    def _read(self, read: Callable[..., Any], *arguments: Any, of: Any = None) -> Any:
+        """Watches what `read` gives, and gives it."""
+        value = read(*arguments)
+        if self._is_new((read.__name__, id(of), *map(id, arguments)), (of, arguments)):
+            self._checks.append(checks.same_object(read, *arguments))
+        return value
+
+    def _follow(self, thing: Any, steps: list[Step]) -> Any:
+        for place, (read, key) in enumerate(steps):
+            if thing is None:
+                break
+            value = _MISSING
+            with contextlib.suppress(Exception):
+                value = self._step(thing, read, key)
+            if value is _MISSING:  # It may come to exist, or a property computes it.
+                self._names.update(key for read, key in steps[place:] if read is getattr)
+                return None if read is getattr and _is_property(thing, key) else thing
+            thing = value
+        return thing
+
+    def _step(self, thing: Any, read: Callable[[Any, Any], Any], key: Any) -> Any:
+        if read is getattr and _is_property(thing, key):  # Running it might have effects.
+            self._left.append(MethodType(self._read(getattr, type(thing), key).fget, thing))
+            return _MISSING
+        value = read(thing, key)
+        if isinstance(thing, ModuleType) and callable(value) and is_of_library(thing):
+            return value
+        if read(thing, key) is value:
+            return self._read(read, thing, key)
+        if (check := checks.same_contents(read, thing, key))():
+            self._checks.append(check)
+        else:  # It is a new object each time, so watch what that is made from.
+            self._left.append(thing)
+        return value
+
+    def _visit_object(self, thing: Any) -> None:
+        if isinstance(thing, dict):
+            self._checks += map(checks.same_items, (dict.keys(thing), dict.values(thing)))
+            self._left += dict.values(thing)
+        elif isinstance(thing, list | set | deque | tuple | frozenset):
+            self._checks += [] if isinstance(thing, tuple) else [checks.same_items(thing)]
+            self._left += thing
+        kind = thing if isinstance(thing, type) else type(thing)
+        if kind.__module__ == "builtins" and not isinstance(thing, ModuleType):
+            return
+        for base in kind.__mro__:
+            if self._is_new((id(base), "members"), base):
+                self._objects.append((base, set(vars(base))))
+                self._checks += [] if is_of_library(base) else [checks.same_object(len, vars(base))]
+        if isinstance(thing, type):  # The rule may make one.
+            self._left += [getattr(thing, name, None) for name in ("__init__", "__post_init__")]
+            return
+        if hasattr(thing, "__dict__"):
+            self._checks.append(checks.same_object(len, vars(thing)))
+        self._objects.append((thing, set(dir(thing))))
+
+    def _attribute(self, thing: Any, name: str) -> None:
+        if isinstance(thing, type):
+            self._left.append(vars(thing)[name])
+            if not is_of_library(thing):
+                self._read(vars(thing).get, name, of=thing)
+        elif name in getattr(thing, "__dict__", ()) or not _is_code(
+            getattr(type(thing), name, None)
+        ):
+            checked = len(self._checks)
+            value = self._step(thing, getattr, name)
+            if getattr(thing, name) is value or len(self._checks) > checked:
+                self._left.append(value)
 
 
-def outside_values(thing: Any, names: tuple[str, ...] = (), depth: int = 0) -> tuple[Any, ...]:
-    """The plain values that a function may read. While they stay, its traces hold."""
-    if isinstance(thing, (*_PLAIN, Number)):
-        return (thing if thing == thing else "nan",)
-    thing = undecorated(thing)
-    if depth > _DEEPEST or (isinstance(thing, FunctionType | ModuleType) and _is_foreign(thing)):
-        return ()
-    parts, names = _parts(thing, names)
-    return tuple(value for part in parts for value in outside_values(part, names, depth + 1))
+def _is_property(thing: Any, name: str) -> bool:
+    member = getattr(type(thing), name, None)
+    return isinstance(member, property) and isinstance(member.fget, FunctionType)
+
+
+def _is_code(member: Any) -> bool:
+    """Whether a class's member is a method or a property, which is watched with the class."""
+    return isinstance(member, property) or (callable(member) and hasattr(member, "__get__"))

@@ -7,27 +7,28 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from pathlib import Path
+from types import CodeType
 from typing import Any
 
-import torch
-
-from hoststep._ir import BOOL, F64, Type, Value, constant, reachable, rewriter, select
+from hoststep._ir import BOOL, F64, Value, constant, reachable, rewriter, select
 from hoststep._ir.interpreter import work_out
 from hoststep._kernels.state import State
+from hoststep._kernels.tracing.libraries import LIBRARY_FILES
 from hoststep._kernels.tracing.namespace import (
     COUNT_BEFORE,
     Namespace,
     new_states,
     old_state,
+    shared,
     stored,
+    written_in_place,
 )
 from hoststep._kernels.tracing.outcomes import NO_FAULT, Outcome, completer, joined
 from hoststep._kernels.tracing.paths import explore
 from hoststep._kernels.tracing.signs import ALWAYS, check_signs
 from hoststep._kernels.tracing.sites import enter
-from hoststep._kernels.tracing.surroundings import with_stand_ins
-from hoststep._kernels.tracing.traced import CURRENT_RUN, RuleError, Run, Traced
+from hoststep._kernels.tracing.stand_ins import stand_in
+from hoststep._kernels.tracing.traced import CURRENT_RUN, RuleError, Run, Setting, Traced
 
 __all__ = ["COUNT_BEFORE", "NUMBER", "Trace", "trace"]
 
@@ -35,7 +36,6 @@ NUMBER = object()
 """Stands, in the form of a rule's options, for a value that is known only at run time."""
 
 _IS_FIRST = (COUNT_BEFORE + 1.0).equals(1.0)
-_LIBRARIES = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +129,7 @@ class Trace:
 def _argument(run: Run, name: str, form: Any) -> Any:
     if isinstance(form, tuple):
         return tuple(_argument(run, f"{name}[{place}]", part) for place, part in enumerate(form))
-    return run.number(name) if form is NUMBER else with_stand_ins(form)
+    return run.number(name) if form is NUMBER else stand_in(form)
 
 
 def _is_raised_on_purpose(error: Exception) -> bool:
@@ -140,33 +140,44 @@ def _is_raised_on_purpose(error: Exception) -> bool:
         last = last.tb_next
     code = last.tb_frame.f_code
     raises = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return raises and not code.co_filename.startswith(_LIBRARIES)
+    return raises and not code.co_filename.startswith(LIBRARY_FILES)
 
 
-def _located(error: Exception, function: Callable[..., Any]) -> RuleError:
+def _raise_if_caught(refusals: list[RuleError]) -> None:
+    """A `try` in the rule would take its other way, which real tensors do not."""
+    for refusal in refusals:
+        catcher = refusal.__traceback__ and refusal.__traceback__.tb_frame.f_code.co_filename
+        if catcher and not catcher.startswith(LIBRARY_FILES):
+            raise refusal
+
+
+def _located(error: Exception, name: str, code: CodeType) -> RuleError:
     """Names the last line of the user's that was running."""
     frames = traceback.extract_tb(error.__traceback__)
-    places = [(f.filename, f.lineno or 0) for f in frames if not f.filename.startswith(_LIBRARIES)]
-    file, line = (
-        places[-1] if places else (function.__code__.co_filename, function.__code__.co_firstlineno)
-    )
+    places = [
+        (f.filename, f.lineno or 0) for f in frames if not f.filename.startswith(LIBRARY_FILES)
+    ]
+    file, line = places[-1] if places else (code.co_filename, code.co_firstlineno)
     text = linecache.getline(file, line).strip()
     problem = error if isinstance(error, RuleError) else f"{type(error).__name__}: {error}"
-    return RuleError(f'{function.__name__}: {problem}\n  File "{file}", line {line}\n    {text}')
+    return RuleError(f'{name}: {problem}\n  File "{file}", line {line}\n    {text}')
 
 
 def trace(
     function: Callable[..., Any],
+    code: CodeType,
     declared: Mapping[str, State],
     forms: Mapping[str, Any],
-    ndim: int,
-    type: Type,
+    setting: Setting,
 ) -> Trace:
-    """Raises RuleError for a mistake, and the rule's own error if it raises one on every path."""
+    """Raises RuleError for a mistake, and the rule's own error if it raises one on every path.
+
+    `code` is the function's own, for messages: while it is traced, the function holds another.
+    """
     errors: list[Exception] = []
 
     def follow(decide: Callable[[Value], bool]) -> Outcome:
-        run = Run(type, ndim, decide)
+        run = Run(setting, decide)
         weight, grad = (Traced(run, run.given(name), run.all_dims) for name in ("weight", "grad"))
         state = Namespace(run, declared)
         options = {name: _argument(run, name, form) for name, form in forms.items()}
@@ -176,9 +187,10 @@ def trace(
             if not isinstance(result, Traced) or result.dims != run.all_dims:
                 raise RuleError(f"a rule must end with `return new_weight`, but it gave {result!r}")
             new_weight, states = stored(result, "element"), new_states(state)
+            _raise_if_caught(run.refusals)
         except Exception as error:
             if isinstance(error, RuleError) or not _is_raised_on_purpose(error):
-                raise _located(error, function) from error
+                raise _located(error, function.__name__, code) from error
             errors.append(error)
             return Outcome(None, fault=constant(len(errors), F64))
         finally:
@@ -191,15 +203,28 @@ def trace(
             for name in (source, peak)
         )
         return Outcome(
-            new_weight, states, run.arguments, NO_FAULT, fine, run.reads_shape, states_apart=states
+            new_weight,
+            states,
+            run.arguments,
+            fine=fine,
+            reads_shape=run.reads_shape,
+            states_apart=states,
+            shared=shared(state),
+            written_in_place=written_in_place(state),
         )
 
     def old(name: str) -> Value:
-        return stored(old_state(Run(type, ndim, bool), name, declared[name]), declared[name].per)
+        return stored(old_state(Run(setting, bool), name, declared[name]), declared[name].per)
 
-    outcome = explore(follow, partial(joined, type=type, old=old))
+    outcome = explore(follow, partial(joined, type=setting.type, old=old))
     if outcome.weight is None:
         raise errors[-1]
+    for name in sorted(outcome.shared & outcome.written_in_place):
+        problem = RuleError(
+            f"state.{name} is written in place, and is also made one tensor with another state, "
+            "which real tensors would still be at the next step; give one of them a clone()"
+        )
+        raise _located(problem, function.__name__, code)
     for error in errors:  # The trace is kept, and a traceback would keep every caller's tensors.
         error.__traceback__ = error.__context__ = error.__cause__ = None
     numbers = [name for name, form in forms.items() if form is NUMBER]

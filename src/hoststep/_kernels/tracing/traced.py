@@ -62,6 +62,11 @@ def named(*names: str) -> Callable[[_Function], _Function]:
 class RuleError(TypeError):
     """A rule does something that cannot become a kernel."""
 
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if run := CURRENT_RUN.get():
+            run.refusals.append(self)
+
 
 def as_float(value: Value, type: Type) -> Value:
     if value.op == "opaque":
@@ -72,18 +77,34 @@ def as_float(value: Value, type: Type) -> Value:
     return select(value, constant(1, type), 0.0) if value.type is BOOL else value.to(type)
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What all the runs of one trace share."""
+
+    type: Type
+    """That of the arithmetic."""
+    ndim: int
+    tests_flags: bool = False
+    """The rule has `is True` somewhere, so a comparison of numbers must give a real bool."""
+    opaque_is_none: bool | None = None
+    """For a trial of whether the rule minds, in which opaque state is None or a placeholder."""
+    attributes: set[str] = field(default_factory=set)
+    """Collects the names that the rule gives to getattr()."""
+
+
 @dataclass
 class Run:
     """One way through a rule."""
 
-    type: Type
-    ndim: int
+    setting: Setting
     decide: Callable[[Value], bool]
     """Answers an `if` on numbers."""
     maxima: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
     reads_shape: bool = False
     arguments: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
     """Those of each torch call and total, by its placeholder."""
+    refusals: list[RuleError] = field(default_factory=list)
+    """So that a `try` in the rule cannot hide one."""
     draws: Iterator[int] = field(default_factory=count)
     """Numbers the calls that draw random numbers."""
     _last_call: tuple[int, Site] = (0, ())
@@ -99,6 +120,14 @@ class Run:
         """Names a total by where it stands, and by how often a loop has reached it."""
         self._totals[site := current_site()] += 1
         return site, self._totals[site]
+
+    @property
+    def type(self) -> Type:
+        return self.setting.type
+
+    @property
+    def ndim(self) -> int:
+        return self.setting.ndim
 
     @property
     def all_dims(self) -> Dims:
@@ -161,10 +190,10 @@ def _augmented(name: str) -> Any:
     return method
 
 
-def _equality(name: str) -> Any:
+def _comparison(name: str) -> Any:
     def method(self: Traced, other: Any) -> Any:
-        comparable = isinstance(other, Traced | Real | torch.Tensor)
-        return OPERATIONS[name](self, other) if comparable else NotImplemented
+        comparable = isinstance(other, Traced | Real) or hasattr(type(other), "ndim")
+        return OPERATIONS[name](self, other).settled() if comparable else NotImplemented
 
     return method
 
@@ -198,6 +227,20 @@ class Traced:
         self.run, self.value, self.dims = run, value, dims
         self.is_immutable = is_immutable
         """`x += 1` then leaves other names for `x` alone, as with Python's numbers."""
+        self._views = [self]
+        """All that would share its memory, were they real tensors."""
+
+    def viewed_as(self, shown: Traced) -> Traced:
+        """Makes `shown`, which is new, follow its writes in place, and the reverse."""
+        if not self.is_immutable:
+            shown._views = self._views
+            self._views.append(shown)
+        return shown
+
+    def settled(self) -> Any:
+        """A condition on numbers as a real bool, if the rule may test it with `is`."""
+        is_flag = self.is_immutable and self.value.type is BOOL
+        return bool(self) if is_flag and self.run.setting.tests_flags else self
 
     def read(self, type: Type, in_kernel: bool) -> Value:
         value = self.value
@@ -249,7 +292,12 @@ class Traced:
         return method
 
     def copy_(self, source: Any) -> Traced:
-        new = self.run.take(source)
+        new = self.run.take(source).clone()
+        for view in self._views:
+            view._write(new)
+        return self
+
+    def _write(self, new: Traced) -> None:
         if (new.dims or Dims()) - (self.dims or Dims()):
             raise RuleError(
                 "the result does not fit the tensor that it is written to; reduce it first, "
@@ -261,7 +309,6 @@ class Traced:
         else:
             self.value = new.read(self.run.type if dims else F64, dims is not None)
         self.dims = dims
-        return self
 
     fill_ = copy_
 
@@ -297,7 +344,18 @@ class Traced:
                 "an `if` cannot depend on a tensor's value; write torch.where(condition, a, b), "
                 "with & and | in place of `and` and `or`"
             )
-        return self.run.decide(self.value if self.value.type is BOOL else (self != 0).value)
+        return self.run.decide(self.value if self.value.type is BOOL else self.ne(0).value)
+
+    def __invert__(self) -> Any:
+        if self.is_immutable:  # To Python, ~True is -2.
+            raise RuleError("~ is for a tensor's conditions; write `not` for those on numbers")
+        return self.logical_not()
+
+    def __copy__(self) -> Traced:
+        return self.viewed_as(self.clone())
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
 
     def __repr__(self) -> str:
         return "<traced number>" if self.dims is None else "<traced tensor>"
@@ -316,11 +374,14 @@ class Traced:
     __and__ = __rand__ = _operator("logical_and")
     __or__ = __ror__ = _operator("logical_or")
     __xor__ = __rxor__ = _operator("logical_xor")
-    __invert__, __neg__, __pos__ = _operator("logical_not"), _operator("neg"), _operator("positive")
+    __imod__, __ifloordiv__ = _augmented("remainder"), _augmented("floor_divide")
+    __iand__, __ior__ = _augmented("logical_and"), _augmented("logical_or")
+    __ixor__ = _augmented("logical_xor")
+    __neg__, __pos__ = _operator("neg"), _operator("positive")
     __abs__, __floor__, __ceil__ = _operator("abs"), _operator("floor"), _operator("ceil")
     __round__, __trunc__ = _operator("round"), _operator("trunc")
-    __lt__, __le__, __gt__ = _operator("lt"), _operator("le"), _operator("gt")
-    __ge__, __eq__, __ne__ = _operator("ge"), _equality("eq"), _equality("ne")
+    __lt__, __le__, __gt__ = _comparison("lt"), _comparison("le"), _comparison("gt")
+    __ge__, __eq__, __ne__ = _comparison("ge"), _comparison("eq"), _comparison("ne")
     __float__ = __int__ = __index__ = __hash__ = _refusal(
         "this would fix a value that can change from step to step; write it with operators and "
         "comparisons, as in x ** 0.5 or `if state.step <= 2:`, and give range() a literal"
