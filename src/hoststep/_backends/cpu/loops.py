@@ -122,13 +122,16 @@ class _Storing(Sweep):
         all_lags = lag * (pipeline.stages - 1)
         pipeline.make_rings(all_lags + width)
         in_vectors = code.integer("and", code.integer("sub", stop, start), -width)
-        with code.loop(0, code.integer("add", in_vectors, all_lags), width) as front:
+        with (
+            code.when(code.integer("icmp ne", in_vectors, 0)),
+            code.loop(0, code.integer("add", in_vectors, all_lags), width) as front,
+        ):
             for stage in range(pipeline.stages):
                 position = code.integer("sub", front, stage * lag)
                 with code.when(code.integer("icmp ult", position, in_vectors)):
                     pipeline.run(stage, start, position, width)
-        with code.loop(code.integer("add", start, in_vectors), stop) as index:
-            self.store(Elements(self, index, 1), self.per_element)
+        store = partial(self.store, buffers=self.per_element)
+        self.remainder(code.integer("add", start, in_vectors), stop, width, store)
         self._store_per_block(start)
 
     def _block_with_maxima(self, start: str, stop: str) -> None:

@@ -60,25 +60,29 @@ class Running:
         }
 
     def take(self, lanes: Lanes) -> None:
-        take(self._code, self._reduction, self._by_width[lanes.width], lanes)
+        if lanes.width in self._by_width:
+            take(self._code, self._reduction, self._by_width[lanes.width], lanes)
+        else:
+            self._add_to_leftover(lanes[self._reduction.args[0]], lanes.width)
+
+    def _add_to_leftover(self, terms: str, width: int) -> None:
+        """One after another."""
+        code, vector = self._code, (doubles(width), terms)
+        so_far = code.read("double", self._by_width[1])
+        if _is_sum(self._reduction):
+            name = f"llvm.vector.reduce.fadd.{_suffix(width)}"
+            total = code.call("double", name, ("double", so_far), vector)
+        else:
+            largest = code.call("double", f"llvm.vector.reduce.fmaximum.{_suffix(width)}", vector)
+            total = join(code, self._reduction, so_far, largest)
+        code.write("double", total, self._by_width[1])
 
     def total(self, has_lanes: str = "true") -> str:
-        code, leftover, type = self._code, self._by_width[1], doubles(SUM_LANES)
+        code = self._code
         with code.when(has_lanes):
-            so_far, lanes = (
-                code.read("double", leftover),
-                code.read(type, self._by_width[SUM_LANES]),
-            )
-            if _is_sum(self._reduction):
-                name = f"llvm.vector.reduce.fadd.{_suffix(SUM_LANES)}"
-                total = code.call("double", name, ("double", so_far), (type, lanes))
-            else:
-                name = f"llvm.vector.reduce.fmaximum.{_suffix(SUM_LANES)}"
-                total = join(
-                    code, self._reduction, so_far, code.call("double", name, (type, lanes))
-                )
-            code.write("double", total, leftover)
-        return code.read("double", leftover)
+            lanes = code.read(doubles(SUM_LANES), self._by_width[SUM_LANES])
+            self._add_to_leftover(lanes, SUM_LANES)
+        return code.read("double", self._by_width[1])
 
 
 def finish(kernel: Kernel) -> Function:

@@ -33,6 +33,7 @@ PARAMETERS = (
 Steps = tuple[tuple[int, int], ...]
 """For each buffer whose strides a sweep follows itself: its place, and its step along a line."""
 
+_NARROW = 8
 _INPUTS: dict[Value, frozenset[Value]] = {}
 
 
@@ -247,14 +248,28 @@ class Sweep:
                 self.code.prefetch(ahead)
 
     def span(self, start: str, stop: str, width: int, visit: Callable[[Elements], None]) -> None:
-        """Visits whole vectors, then the remaining elements one by one, with the same graph."""
+        """Visits whole vectors, then the remaining elements, with the same graph."""
         code = self.code
         in_vectors = code.integer("and", code.integer("sub", stop, start), -width)
         remainder = code.integer("add", start, in_vectors)
         with code.loop(start, remainder, width) as index:
             self.prefetch(index, width)
             visit(Elements(self, index, width))
-        with code.loop(remainder, stop) as index:
+        self.remainder(remainder, stop, width, visit)
+
+    def remainder(
+        self, start: str, stop: str, width: int, visit: Callable[[Elements], None]
+    ) -> None:
+        """Visits fewer than `width` elements. Lines are often short, so they get narrow vectors."""
+        code = self.code
+        if width > _NARROW and (self._walkers or self.kernel.by_line):
+            end = code.integer(
+                "add", start, code.integer("and", code.integer("sub", stop, start), -_NARROW)
+            )
+            with code.loop(start, end, _NARROW) as index:
+                visit(Elements(self, index, _NARROW))
+            start = end
+        with code.loop(start, stop) as index:
             visit(Elements(self, index, 1))
 
     @contextmanager
