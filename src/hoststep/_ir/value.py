@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 
 class Type(Enum):
@@ -27,7 +27,7 @@ _MADE: WeakValueDictionary[tuple[Any, ...], Value] = WeakValueDictionary()
 _MAKING = threading.RLock()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Value:
     """One number for each element of a tensor.
 
@@ -42,8 +42,13 @@ class Value:
 
     def __new__(cls, op: str, type: Type, args: tuple[Value, ...] = (), attr: Any = None) -> Value:
         exact = attr.hex() if isinstance(attr, float) else attr  # Tells -0.0 from 0.0.
+        # A key that held a user's function would keep its owner, and so this value, alive.
+        key = op, type, tuple(map(id, args)), ref(attr) if op == "torch_call" else exact
         with _MAKING:
-            return _MADE.setdefault((op, type, args, exact), super().__new__(cls))
+            if (value := _MADE.get(key)) is None:
+                value = _MADE[key] = super().__new__(cls)
+                vars(value).update(op=op, type=type, args=args, attr=attr)
+            return value
 
     def __repr__(self) -> str:  # The dataclass's own takes exponential time on a shared graph.
         return f"<{self.type.value} {self.op}{'' if self.attr is None else f' {self.attr!r}'}>"
