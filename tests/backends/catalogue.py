@@ -28,6 +28,7 @@ from hoststep._kernels import (
     update_kernel,
 )
 from hoststep._kernels.allreduce import allreduce_kernel, staging_kernel
+from hoststep._kernels.feedback import needs_fine_format
 from hoststep.deepspeed import _rules as deepspeed_rules
 
 F32, BF16, F16, F64, INT8 = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int8
@@ -89,8 +90,14 @@ def update(name, dtype=F32, rounding="nearest", state=F32, grad_dtype=None, **op
     rule, flags = RULES[name]
     defaults = {option: parameter.default for option, parameter in rule.parameters.items()}
     trace, _ = rule.trace(defaults | OPTIONS | flags, 1, _ir.F64 if dtype is F64 else _ir.F32)
+
+    def format_of(key, kind):
+        dtype = state if kind.narrow else F32
+        fine = needs_fine_format(key, dtype, trace, rule.states)
+        return moment_format(dtype, not kind.nonnegative, fine)
+
     moments = tuple(
-        (key, moment_format(state if kind.narrow else F32, not kind.nonnegative, key in trace.fine))
+        (key, format_of(key, kind))
         for key, kind in rule.states.items()
         if kind.per == "element" and key in trace.states
     )

@@ -33,7 +33,7 @@ def weight_format(dtype: torch.dtype, rounding: str) -> Format:
 
 
 def moment_format(dtype: torch.dtype, signed: bool, fine: bool = False) -> Format:
-    """`fine` is for a moment that feeds a running maximum, which would collect rounding noise.
+    """`fine` is for a moment whose rounding noise would add up, as in a running maximum.
 
     It has the same buffers as without, in a dtype to which theirs can be cast.
     """
