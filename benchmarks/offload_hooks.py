@@ -9,11 +9,15 @@ import contextlib
 import statistics
 import sys
 import time
+from unittest import mock
 
 import torch
 
 import hoststep
+from hoststep._placement.offload import buckets
+from hoststep._step import in_backward as block
 
+ELEMENTS = 64
 WAYS = {  # The options, and whether the step is inside backward.
     "plain loop": ({}, False),
     "offload": ({"offload": True}, False),
@@ -36,12 +40,17 @@ def iterate(optimizer, loss, in_backward, around=contextlib.nullcontext):
 
 
 class Hooked:
-    """Small weights, so that all of the cost is for each tensor."""
+    """Tiny weights, so that no time goes into their bytes.
+
+    Batches and buckets are scaled with them, to hold as many tensors as with LoRA's 2^15 elements.
+    """
 
     def __init__(self, tensors, options, in_backward):
-        self.params = [torch.ones(64, requires_grad=True) for _ in range(tensors)]
+        self.params = [torch.ones(ELEMENTS, requires_grad=True) for _ in range(tensors)]
         self.optimizer, self.in_backward = hoststep.AdamW(self.params, **options), in_backward
 
+    @mock.patch.object(block, "BATCH_ELEMENTS", block.BATCH_ELEMENTS * ELEMENTS >> 15)
+    @mock.patch.object(buckets, "BUCKET_ELEMENTS", (1 << 24) * ELEMENTS >> 15)
     def seconds(self, *around):
         loss = torch.stack([param.dot(param.detach() + 1) for param in self.params]).sum()
         return iterate(self.optimizer, loss, self.in_backward, *around) / len(self.params)
@@ -67,7 +76,7 @@ def report_hooks(tensors, rounds):
     print("| Hook | µs a tensor | Calls a tensor |\n|---|---|---|")
     for (name, run), seconds in zip(list(runs.items())[1:], others, strict=True):
         print(f"| {name} | {(seconds - plain) * 1e6:.1f} | {run.calls():.0f} |")
-    print("\nThe target is 15 µs. With CPU weights, the copies and updates themselves count too.\n")
+    print("\nThe target is 15 µs. Without offload, the block's hook includes the update.\n")
 
 
 def report_iteration(layers, width, rounds):
@@ -84,16 +93,16 @@ def report_iteration(layers, width, rounds):
 
     inputs, runs = torch.randn(32, 1, width), [(*build(), way) for way in (False, True)]
     samples = [[seconds(*run) for run in runs] for _ in range(rounds + 2)][2:]
-    plain, block = map(statistics.median, zip(*samples, strict=True))
+    plain, inside = map(statistics.median, zip(*samples, strict=True))
     print(
         f"An iteration of {layers} layers of width {width} on the CPU takes {plain * 1e3:.1f} ms,"
     )
-    print(f"and {block * 1e3:.1f} with step_in_backward(): {block / plain:.2f}. The target is 1.")
+    print(f"and {inside * 1e3:.1f} with step_in_backward(): {inside / plain:.2f}. The target is 1.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tensors", type=int, default=500)
+    parser.add_argument("--tensors", type=int, default=512)
     parser.add_argument("--layers", type=int, default=6, help="0 leaves the iteration out")
     parser.add_argument("--width", type=int, default=768)
     parser.add_argument("--rounds", type=int, default=15)

@@ -46,9 +46,9 @@ def test_under_a_budget_the_simulation_copies_and_updates_only_the_hosts_share(m
 def test_the_hooks_stay_within_a_number_of_calls(monkeypatch):
     """With time, this would not be a test. Calls of Python and C functions stand in for it."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    monkeypatch.setattr("hoststep._placement.offload.buckets.BUCKET_ELEMENTS", 1 << 24)
     module = importlib.import_module("offload_hooks")
-    for name in ("release_grads", "step_in_backward()", "step_in_backward(), offload"):
-        run = module.Hooked(50, *module.WAYS[name])
+    limits = {"release_grads": 55, "step_in_backward()": 50, "step_in_backward(), offload": 85}
+    for name, most in limits.items():
+        run = module.Hooked(64, *module.WAYS[name])
         run.seconds()
-        assert 0 < run.calls() < 70, name
+        assert 0 < run.calls() < most, name

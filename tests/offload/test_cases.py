@@ -120,11 +120,10 @@ KINDS = [getattr(hoststep, name) for name in ("Adam", "AdamW", "Adagrad", "Lion"
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_cuda_weights_without_offload_are_told_of_it(kind, device):
-    if device.type == "xpu":
-        pytest.skip("xpu weights need no offload")
-    param = torch.ones(3).as_subclass(OnCuda) if device.type == "cpu" else torch.ones(3).to(device)
-    param.grad = torch.ones(3, device=device)
+def test_cuda_weights_that_have_no_kernels_are_told_of_offload(kind, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.0")  # ROCm, which also calls its devices "cuda".
+    param = torch.ones(3).as_subclass(OnCuda)
+    param.grad = torch.ones(3)
     with pytest.raises(ValueError, match=r"cuda:0.*offload=True"):
         kind([param]).step()
     assert param.tolist() == [1, 1, 1]

@@ -33,6 +33,10 @@ class UsedGradient(Tensor):
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # Which does nothing.
 
+    @staticmethod
+    def like(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return Tensor._make_wrapper_subclass(UsedGradient, shape, dtype=dtype, device=device)
+
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise RuntimeError(GRADIENT_IS_USED)

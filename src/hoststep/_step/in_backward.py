@@ -8,7 +8,7 @@ checks a bucket while the other updates the last.
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -62,6 +62,7 @@ class InBackward:
         self._params = [slots[0].weight for slots in self._slots.values()]
         self._lock, self._preparing = threading.Lock(), threading.Lock()
         self._hooks, self._updated = GradientHooks(self._take), guards.UpdatedWeights()
+        self._placeholder = cache(guards.UsedGradient.like)  # Weights of one shape share theirs.
         self._placeholders: dict[int, Tensor] = {}
         """What `.grad` holds for each weight whose gradient has come."""
         self._waiting: dict[int, Tensor | HostGradient] = {}
@@ -105,9 +106,7 @@ class InBackward:
             if not self._placeholders:
                 self._check_options()
             self._waiting[key], shape, device = grad, grad.shape, grad.device
-            self._placeholders[key] = param.grad = Tensor._make_wrapper_subclass(
-                guards.UsedGradient, shape, None, None, None, grad.dtype, torch.strided, device
-            )
+            self._placeholders[key] = param.grad = self._placeholder(shape, grad.dtype, device)
             # A batch runs on the stream of its last gradient, so all of it must come from there.
             stream = None if grad.is_cpu else getattr(torch, device.type).current_stream(device)
             # Every rank must form the same batches of the weights that take collectives.
