@@ -130,15 +130,22 @@ def test_every_rule_in_every_format(name, dtype, rounding, state_dtype, cuda, re
         assert_as_on_cpu(cuda, run, checking=bool(request.node.get_closest_marker("exhaustive")))
 
 
-@pytest.mark.parametrize("dtype", [F32, F16])
-def test_special_values(dtype, cuda):
+@pytest.mark.parametrize(
+    ("name", "dtype", "rounding", "state_dtype"),
+    [
+        _case("AdamW", weights, state, *[pytest.mark.exhaustive] * (weights[1] != "compensated"))
+        for weights, state in zip(WEIGHTS, cycle(STATES))
+    ],
+)
+def test_special_values(name, dtype, rounding, state_dtype, cuda):
     values = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-45, -1e-39, 6e-8, 65504.0, 65520.0, 3e38]
     pairs = torch.cartesian_prod(*[torch.tensor([*values, 1.0, -1e-20])] * 2).to(dtype)
 
     def run(device):
         weight = pairs[:, 0].contiguous().to(device)
+        torch.manual_seed(0)
         weight.grad = pairs[:, 1].contiguous().to(device)
-        optimizer = hoststep.AdamW([weight], lr=0.1, state_dtype=INT8 if dtype is F16 else None)
+        optimizer = RULES[name]([weight], lr=0.1, rounding=rounding, state_dtype=state_dtype)
         optimizer.step()
         optimizer.step()
         # Hardware chooses a NaN's bits, and with them the sign of the code for "not finite".

@@ -15,6 +15,7 @@ from hoststep._backends.words import start_of, words
 
 MOST_TABLE_WORDS = 2**20
 """What a device's tables take in all, before those that were used longest ago are dropped."""
+_SMALLEST_TABLE_WORDS = 64  # torch allocates no less.
 
 
 class Runtime(Protocol):
@@ -89,6 +90,7 @@ class Device:
             self._tables.move_to_end(key)
             return table
         length = batch.rows * (program.variant.columns + len(program.variant.scalars))
+        length = max(length, _SMALLEST_TABLE_WORDS)
         while self._tables and self._table_words + length > MOST_TABLE_WORDS:
             self._table_words -= len(self._tables.popitem(last=False)[1].copy)
         table = self._tables[key] = _Table(self.runtime, length)
