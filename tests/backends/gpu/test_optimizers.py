@@ -108,7 +108,7 @@ def _rules_and_formats():
     """Each rule once; then each with each state format, and AdamW with every pair of formats."""
     weights, states = cycle(WEIGHTS), cycle(STATES)
     sample = [(name, next(weights), next(states)) for name in RULES]
-    grid = [(name, next(weights), state) for name in RULES for state in STATES]
+    grid = [(name, next(weights), s) for name, _, first in sample for s in STATES if s != first]
     grid += product(["AdamW"], WEIGHTS, STATES)
     yield from (_case(*case) for case in sample)
     rest = (case for case in dict.fromkeys(grid) if case not in sample)
