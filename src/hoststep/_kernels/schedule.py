@@ -26,6 +26,7 @@ from hoststep._ir import (
     select,
     tensor_max,
     tensor_sum,
+    walk,
 )
 from hoststep._ir.interpreter import DTYPES
 from hoststep._kernels.passes import (
@@ -288,6 +289,8 @@ class _Scheduler:
         totals = list(map(read, update.trace.totals))
         others = (*lines.values(), *cells.values(), *shared.values(), *opaque.values(), *totals)
         roots = (*stores.values(), *others, *deficits.values())
+        for value in walk(roots):  # Arguments first, so that no deep graph makes these recurse.
+            self.dims(value), self.is_cut(value)
         sums = reachable(roots, "tensor_sum")
         # A kernel can take plain sums itself, and then finds the tensor in the cache.
         if not (
@@ -299,6 +302,9 @@ class _Scheduler:
             return one_map(update, self.ndim)
 
         self.scalars = tuple(dict.fromkeys(value.attr for value in reachable(roots, "scalar")))
+        for value in walk(roots):  # Likewise.
+            if value.op in ("tensor_sum", "reduce", "total", "torch_call"):
+                (self.call if value.op == "torch_call" else self.cut)(value)
         lowered = tuple((buffer, self.lowered(self.all)(value)) for buffer, value in stores.items())
         kernel = kernel_of(update.name, buffers, lowered, (), update.gate, self.scalars)
         commits = []

@@ -6,7 +6,7 @@ from inspect import Parameter
 from typing import Any
 
 from hoststep._kernels import Rule, RuleError, State
-from hoststep._kernels.tracing.surroundings import undecorated
+from hoststep._kernels.tracing.libraries import undecorated
 from hoststep._kernels.update import AVERAGED_STEPS
 from hoststep._optim.optimizer import HostOptimizer
 from hoststep._options import (
