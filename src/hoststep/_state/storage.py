@@ -12,6 +12,7 @@ from torch import Tensor
 from hoststep._formats import Format, Nearest, moment_format, weight_format
 from hoststep._ir import F32, F64, Buffer, Value
 from hoststep._kernels import AVERAGE, Rule, Trace
+from hoststep._kernels.feedback import needs_fine_format
 from hoststep._kernels.tracing.paths import formula_of
 from hoststep._placement import shards
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, WEIGHT_DTYPES, StateDict, raw, raw_buffer
@@ -35,9 +36,8 @@ class Storage:
     def format_of(self, name: str, refined: bool = True) -> Format:
         declared = self.rule.states[name]
         dtype = self.state_dtype if self.state_dtype and declared.narrow else self.precise
-        return moment_format(
-            dtype, not declared.nonnegative, fine=refined and name in self.trace.fine
-        )
+        fine = refined and needs_fine_format(name, dtype, self.trace, self.rule.states)
+        return moment_format(dtype, not declared.nonnegative, fine)
 
     def _used(self, *extents: str) -> tuple[str, ...]:
         declared = self.rule.states.items()
