@@ -100,3 +100,23 @@ def test_training_goes_on_as_if_the_average_had_not_been_applied(ranks, interlud
     mixed = {"mp_policy": MixedPrecisionPolicy(BF16)}
     for options in ({}, {"reshard_after_forward": False}, mixed):
         ranks.run(2, _training_goes_on, interlude, options)
+
+
+def _idle_shards(options):
+    model = shard(make_model(BF16))
+    optimizer = hoststep.AdamW(model.parameters(), lr=0.1, ema_decay=0.5, undo=True, **options)
+    train(model, optimizer, [0])
+    before = snapshot(optimizer)
+    pairs = zip(optimizer.ema_weights(), optimizer.master_weights(), strict=True)
+    expected = [((whole(average) + whole(master)) / 2) for average, master in pairs]
+    optimizer.step()
+    assert_close(list(map(whole, optimizer.ema_weights())), expected)
+    with optimizer.ema_applied(model):
+        assert_equal(list(map(whole, model.parameters())), [e.to(BF16) for e in expected])
+    optimizer.rollback()
+    assert_equal(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("options", [{}, {"offload": True}], ids=str)
+def test_the_averages_of_shards_with_no_gradient_move_on(ranks, options):
+    ranks.run(2, _idle_shards, options)

@@ -6,7 +6,7 @@ import math
 import numpy
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -24,6 +24,7 @@ from tests.optim.catalogue import (
     F32,
     F64,
     INT8,
+    KINDS,
     assert_near,
     every_kind,
     moments_of,
@@ -42,6 +43,37 @@ NOTE = "summary"
 """A state key of the user's own."""
 
 
+class Averaged(Model):
+    """A weight with its average, which begins at the weight's first step under `ema_decay`,
+    and ends at a step without it.
+    """
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.average, self.averaged_steps = None, 0
+
+    def step(self, grad):
+        if self.options["ema_decay"] is None:
+            self.average = None
+        elif self.average is None:
+            self.average = self.weight
+        super().step(grad).move_average()
+
+    def move_average(self):
+        decay, t = self.options["ema_decay"], self.averaged_steps + 1
+        if decay is not None and self.average is not None:
+            decay = min(decay, (1 + t) / (10 + t)) if self.options.get("ema_warmup") else decay
+            self.average = decay * self.average + (1 - decay) * self.weight
+
+
+def moments_in(state):
+    return {
+        key: value
+        for key, value in state.items()
+        if key not in ("step", NOTE) and not key.startswith("weight_ema")
+    }
+
+
 class Life(RuleBasedStateMachine):
     """Gradients keep their signs and stay away from zero, so every rule is well conditioned."""
 
@@ -50,7 +82,7 @@ class Life(RuleBasedStateMachine):
         torch.manual_seed(0)
         self.kind, self.dtypes = kind, dtypes
         self.options = {"undo": True, "skip_nonfinite": True, "max_grad_norm": LIMIT} | options
-        self.options.setdefault("state_dtype", F32)
+        self.options = {"state_dtype": F32, "ema_decay": 0.5} | self.options
         self.models, self.past, self.saved = [], None, None
 
     @property
@@ -65,20 +97,22 @@ class Life(RuleBasedStateMachine):
         index %= len(self.models)
         return self.params[index], self.models[index]
 
-    def new_group(self, shapes, **options):
+    def new_group(self, shapes, other=None, **options):
+        """With `other`, it follows that kind's rule."""
+        options |= {"rule": other.ours, **other.extra} if other else {}
         dtype = self.dtypes[len(self.models) % len(self.dtypes)]
         params = [weight(torch.rand(shape) + 1, dtype=dtype) for shape in shapes]
-        self.models += [Model(self.kind, param, **options) for param in params]
+        self.models += [Averaged(other or self.kind, p, ema_decay=0.5, **options) for p in params]
         return {"params": params, **options}
 
-    @initialize(shapes=SHAPES)
-    def build(self, shapes):
-        self.optimizer = self.kind([self.new_group(shapes)], **self.options)
+    @initialize(shapes=SHAPES, warms_up=st.booleans())
+    def build(self, shapes, warms_up):
+        self.optimizer = self.kind([self.new_group(shapes, ema_warmup=warms_up)], **self.options)
 
     @precondition(lambda self: len(self.models) < 6)
-    @rule(shapes=SHAPES, maximize=st.booleans())
-    def add_group(self, shapes, maximize):
-        group = self.new_group(shapes, lr=0.02, maximize=maximize)
+    @rule(shapes=SHAPES, maximize=st.booleans(), other=st.sampled_from([None, *KINDS]))
+    def add_group(self, shapes, maximize, other):
+        group = self.new_group(shapes, other, lr=0.02, maximize=maximize)
         self.optimizer.add_param_group(group | {"state_dtype": self.options["state_dtype"]})
         self.saved = None
 
@@ -86,24 +120,42 @@ class Life(RuleBasedStateMachine):
         absent=st.sets(st.integers(0, 6), max_size=2),
         scale=st.sampled_from([1, 64]),
         count=st.integers(1, 3),
+        in_backward=st.booleans(),
     )
-    def step(self, absent, scale, count):
+    def step(self, absent, scale, count, in_backward=False):
         for _ in range(count):
             for index, param in enumerate(self.params):
                 grad = scale * (torch.rand(param.shape) + 0.5)
                 param.grad = None if index in absent else grad.to(param.dtype)
-            self.step_both(self.models, scale)
+            self.step_both(self.models, scale, in_backward)
 
-    def step_both(self, models, scale=1):
+    def step_in_backward(self, scale):
+        """Backward makes the gradients that the weights now have."""
+        pairs = [(param, param.grad) for param in self.params if param.grad is not None]
+        self.optimizer.zero_grad()
+        with self.optimizer.step_in_backward(loss_scale=scale):
+            if pairs:
+                torch.autograd.backward(*zip(*pairs, strict=True))
+
+    def step_both(self, models, scale=1, in_backward=False):
         self.past = copy.deepcopy(self.models), snapshot(self.optimizer)
-        self.optimizer.step(loss_scale=scale)
-        pairs = zip(models, self.params, strict=True)
+        pairs = list(zip(models, self.params, strict=True))
         grads = [
             (model, real64(p.grad.clone()) / scale) for model, p in pairs if p.grad is not None
         ]
+        idle = {model for model, p in pairs if p.grad is None}
+        # For the block to clip, the gradients must wait on the host.
+        if in_backward and all(group["offload"] for group in self.optimizer.param_groups):
+            self.step_in_backward(scale)
+        else:
+            self.optimizer.step(loss_scale=scale)
         norm = math.sqrt(sum(grad.square().sum() for _, grad in grads))
         for model, grad in grads:
             model.step(grad * min(1, LIMIT / (norm + 1e-6)))
+        for model in self.models:
+            if model in idle:
+                model.move_average()
+            model.averaged_steps += model.options["ema_decay"] is not None
         assert_near(self.optimizer.grad_norm, norm)
         assert not self.optimizer.step_skipped
         if self.narrow:
@@ -120,9 +172,7 @@ class Life(RuleBasedStateMachine):
 
     def adopt_rounded_moments(self, optimizer=None):
         for index, model in enumerate(self.models):
-            for name, moment in moments_of(optimizer or self.optimizer, index).items():
-                if name == NOTE:
-                    continue
+            for name, moment in moments_in(moments_of(optimizer or self.optimizer, index)).items():
                 exact, model.moments[name] = model.moments[name], real64(moment)
                 if exact.numel():
                     assert (moment - exact).abs().max() <= exact.abs().max() / 32
@@ -146,7 +196,7 @@ class Life(RuleBasedStateMachine):
         self.optimizer.rollback()
         (models, before), self.past = self.past, None
         for model, old in zip(self.models, models, strict=False):
-            model.weight, model.moments, model.count = old.weight, old.moments, old.count
+            vars(model).update(vars(old), options=model.options)
         assert snapshot(self.optimizer)[: len(before)] == before
 
     @rule(
@@ -158,6 +208,33 @@ class Life(RuleBasedStateMachine):
             group.update(lr=lr, weight_decay=decay)
         for model in self.models:
             model.options.update(lr=float(lr), weight_decay=decay)
+
+    @rule(index=INDEX, decay=st.sampled_from([None, 0.0, 0.9, 1.0]))
+    def change_the_averages_decay(self, index, decay):
+        """The first group keeps an average, so that there is always one to read."""
+        groups = self.optimizer.param_groups
+        group = groups[index % len(groups)]
+        if decay is not None or group is not groups[0]:
+            group["ema_decay"] = decay
+            for param, model in zip(self.params, self.models, strict=True):
+                if any(param is member for member in group["params"]):
+                    model.options["ema_decay"] = decay
+
+    @rule(cast=st.booleans())
+    def apply_the_average(self, cast):
+        before, module = snapshot(self.optimizer), torch.nn.ParameterList(self.params)
+        averages = self.optimizer.ema_weights()
+        with self.optimizer.ema_applied(module):
+            for param, average in zip(self.params, averages, strict=True):
+                assert_near(param, average, 2**-8 if param.dtype is not F32 else 0)
+            if cast:
+                module.double()
+        assert snapshot(self.optimizer) == before
+
+    @rule(offloaded=st.sampled_from([(), (0,), (1, 2), range(6)]))
+    def switch_offload(self, offloaded):
+        for index, group in enumerate(self.optimizer.param_groups):
+            group["offload"] = index in offloaded
 
     @rule()
     def save(self):
@@ -173,7 +250,10 @@ class Life(RuleBasedStateMachine):
         for param, saved in zip(self.params, weights, strict=True):
             param.data = saved.clone()
         if afresh:
-            groups = [{"params": group["params"]} for group in self.optimizer.param_groups]
+            groups = [
+                {key: group[key] for key in ("params", "rule") if key in group}
+                for group in self.optimizer.param_groups
+            ]
             self.optimizer = self.kind(groups, **self.options)
         with torch.inference_mode(inferring):
             self.optimizer.load_state_dict(checkpoint | {"state": states})
@@ -244,7 +324,7 @@ class Life(RuleBasedStateMachine):
         state = self.optimizer.state[new] = self.optimizer.state.pop(old, {})
         for name, moment in model.moments.items():
             state[name], model.moments[name] = change(decoded[name], 0), change(moment, 0)
-        model.weight, self.saved = real64(new).clone(), None
+        model.weight, model.average, self.saved = real64(new).clone(), None, None
         self.step_after_a_change()
 
     @rule(index=INDEX)
@@ -252,6 +332,7 @@ class Life(RuleBasedStateMachine):
         param, model = self.pick(index)
         self.optimizer.state.pop(param, None)
         model.weight, model.moments, model.count = real64(param).clone(), {}, 0
+        model.average = None
         self.step_all()
 
     @rule(index=INDEX)
@@ -306,13 +387,15 @@ class Life(RuleBasedStateMachine):
 
     @invariant()
     def agrees_with_the_model(self):
-        masters = self.optimizer.master_weights()
+        masters, averages = self.optimizer.master_weights(), self.optimizer.ema_weights()
         for index, (param, model) in enumerate(zip(self.params, self.models, strict=True)):
             assert_near(masters[index], model.weight, 1e-5)
+            average = model.weight if model.average is None else model.average
+            assert_near(averages[index], average, 1e-5)
             assert self.optimizer.state.get(param, {}).get("step", 0) == model.count
         decoded = self.optimizer.state_dict(portable=True)["state"]
         for index, model in enumerate(self.models):
-            assert decoded.get(index, {}).keys() - {"step", NOTE} == model.moments.keys()
+            assert moments_in(decoded.get(index, {})).keys() == model.moments.keys()
             for name, moment in model.moments.items():
                 torch.testing.assert_close(real64(decoded[index][name]), moment, rtol=1e-5, atol=0)
 
@@ -327,5 +410,6 @@ def test_lives(kind, dtypes, options, monkeypatch):
     monkeypatch.setattr(slot, "_WORTH_TRADING", 100)  # Both ways of keeping backups run.
     run_state_machine_as_test(
         lambda: Life(kind, dtypes, options),
-        settings=settings(max_examples=8, stateful_step_count=30),
+        # Shrinking a life takes minutes, and the unshrunk one is short enough to read.
+        settings=settings(max_examples=8, stateful_step_count=30, phases=[Phase.generate]),
     )

@@ -1,6 +1,7 @@
 """`ema_decay`. The shared contracts cover resuming, skipping, rolling back and offload with it."""
 
 import copy
+import math
 import pickle
 import threading
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 import hoststep
+from tests.backends.gpu.machines import CUDA_MACHINES, machine_called
 from tests.optim.catalogue import (
     BF16,
     C64,
@@ -19,10 +21,13 @@ from tests.optim.catalogue import (
     assert_near,
     bits,
     copies,
+    give_gradients,
     over,
     parameters,
     random_weights,
     refused,
+    resume,
+    set_grad,
     snapshot,
     through_a_file,
     train,
@@ -122,6 +127,91 @@ def test_applying_it_leaves_training_as_it_was(dtype, offload):
         assert bits(parameters(watched)) == bits(averages)
         raise KeyError
     assert snapshot(train(watched, [2])) == snapshot(train(alone, [2]))
+
+
+def test_the_average_of_a_weight_with_no_gradient_moves_on():
+    idle, busy, unused = weight([0.0], -1), weight([0.0], 1), weight([3.0])
+    optimizer = hoststep.SGD([idle, busy, unused], lr=1, ema_decay=0.5, skip_nonfinite=True)
+    optimizer.step()
+    idle.grad = None
+    for grad in (1, math.inf, 1):
+        set_grad(busy, grad)
+        optimizer.step()
+    assert [average.item() for average in optimizer.ema_weights()] == [0.875, -2.125, 3]
+
+
+@over("warms_up", False, True)
+@over("how", "step", "offload", "undo", "in backward", "resumed")
+def test_averages_follow_the_formula_whichever_gradients_are_absent(how, warms_up):
+    options = {"lr": 0.1, "ema_decay": 0.35, "ema_warmup": warms_up}
+    options |= {how: True} if how in ("offload", "undo") else {}
+    optimizer = hoststep.AdamW(random_weights(BF16), **options)
+    averages = [master.double() for master in optimizer.master_weights()]
+    for t, absent in enumerate([(3,), (0, 2), (0, 1, 2, 3), (2,), (3,), ()], 1):
+        params = parameters(optimizer)
+        give_gradients(params, t, absent)
+        if how == "in backward":
+            terms = [(p * p.grad).sum() for p in params if p.grad is not None]
+            optimizer.zero_grad()
+            with optimizer.step_in_backward():
+                torch.autograd.backward(terms)
+        else:
+            if how == "undo":
+                before = snapshot(optimizer)
+                optimizer.step()
+                optimizer.rollback()
+                assert snapshot(optimizer) == before
+            optimizer.step()
+        optimizer = resume(optimizer, hoststep.AdamW) if how == "resumed" else optimizer
+        decay = min(0.35, (1 + t) / (10 + t)) if warms_up else 0.35
+        masters = optimizer.master_weights()
+        averages = [decay * a + (1 - decay) * m for a, m in zip(averages, masters, strict=True)]
+        for found, expected in zip(optimizer.ema_weights(), averages, strict=True):
+            assert_near(found, expected)
+
+
+def test_an_average_that_warms_up():
+    optimizer = hoststep.Adam([weight([1.0], 1)], lr=0.1, ema_decay=0.9999, ema_warmup=True)
+    optimizer.step()
+    assert_near(optimizer.ema_weights()[0], 0.918182)
+
+
+def _made_by_the_checkpoint_library(layer, optimizer):
+    pytest.importorskip("torch.distributed.checkpoint.state_dict").get_state_dict(layer, optimizer)
+
+
+@pytest.mark.parametrize(
+    "make_state", [_made_by_the_checkpoint_library, lambda _, optimizer: optimizer.share_memory()]
+)
+@over("idles", False, True)
+def test_it_starts_from_the_weights_that_training_starts_from(make_state, idles):
+    layer = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(layer.weight, 100)
+    optimizer = hoststep.SGD(layer.parameters(), lr=0.1, ema_decay=0.9)
+    make_state(layer, optimizer)
+    layer.load_state_dict({"weight": torch.ones(1, 1)})
+    if idles:
+        optimizer.step()
+    with optimizer.ema_applied():
+        assert layer.weight == optimizer.ema_weights()[0] == 1
+    set_grad(layer.weight, 1)
+    optimizer.step()
+    assert_near(optimizer.ema_weights()[0], 0.99)
+
+
+@over("portable", False, True)
+def test_it_starts_afresh_after_steps_that_it_did_not_see(portable):
+    param = weight([1.0], 1)
+    ours, theirs = hoststep.Adam([param], lr=0.1, ema_decay=0.5), torch.optim.Adam([param])
+    ours.step()
+    theirs.load_state_dict(through_a_file(ours.state_dict(portable=portable)))
+    for _ in range(3):
+        theirs.step()
+    with pytest.warns(UserWarning, match="starts afresh"):
+        ours.load_state_dict(through_a_file(theirs.state_dict()))
+    assert_near(ours.ema_weights()[0], 0.6)
+    ours.step()
+    assert_near(ours.ema_weights()[0], 0.55)
 
 
 def test_what_would_be_lost_or_saved_wrongly_is_refused_while_it_is_applied():
@@ -229,6 +319,22 @@ def test_whatever_is_done_to_the_model_ends_with_the_block(change):
         each_model(torch.arange(6.0).view(2, 3)).square().mean().backward()
         each.step()
     assert snapshot(optimizer) == snapshot(twin)
+
+
+@pytest.mark.parametrize("machine", CUDA_MACHINES)
+@over("offload", False, True)
+def test_weights_on_a_gpu_are_lent_the_average_and_come_back_from_a_move(machine, offload):
+    with machine_called(machine)() as device:
+        layer = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(layer.weight)
+        optimizer = hoststep.SGD(layer.to(device).parameters(), 1, ema_decay=0.5, offload=offload)
+        layer.weight.grad = torch.full((1, 1), -1.0).to(device)
+        for average, trained in [(0.5, 1), (1.25, 2)]:
+            optimizer.step()
+            with optimizer.ema_applied(layer):
+                assert layer.cpu().weight.item() == average
+            assert layer.weight.device == layer.weight.grad.device == device
+            assert layer.weight.detach().cpu().item() == trained
 
 
 def test_a_cast_ends_with_the_block_without_the_model_too():
