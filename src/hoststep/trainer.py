@@ -274,8 +274,7 @@ class _FusedTrainer(Trainer):  # type: ignore[misc]
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         check_torch_load_is_safe()
-        adopts = any(group.get("offload") for group in self.optimizer.param_groups)
-        saved = torch.load(files[0], map_location="cpu", weights_only=True, mmap=not adopts)
+        saved = torch.load(files[0], map_location="cpu", weights_only=True, mmap=True)
         for group in saved["param_groups"]:
             group["max_grad_norm"] = _limit(self.args)
         self.optimizer.load_state_dict(saved)

@@ -57,6 +57,8 @@ REFUSED = {
     "skip_nonfinite": partial(hoststep.AdamW, skip_nonfinite=True),
     "undo": partial(hoststep.AdamW, undo=True),
     "ema_decay": partial(hoststep.AdamW, ema_decay=0.5),
+    "Prodigy": hoststep.Prodigy,
+    "AdamWScheduleFree": hoststep.AdamWScheduleFree,
 }
 
 
@@ -256,7 +258,7 @@ class Rank:
         config = {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
         yield "refused bf16 Lamb", partial(self.refused, 1, None, hoststep.Lamb, config)
         yield "unflattened Lamb", self.unflattened_lamb
-        for name in ("undo", "ema_decay"):
+        for name in ("undo", "ema_decay", "AdamWScheduleFree"):
             config = {"bf16": {"enabled": True}}
             yield f"refused copies {name}", partial(self.refused, 0, None, REFUSED[name], config)
         if self.ranks > 1:

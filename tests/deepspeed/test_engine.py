@@ -118,13 +118,15 @@ def test_an_engine_resumes_with_the_same_bits(job, stage, client):
         ("skip_nonfinite", "fp16"),
         ("undo", "save_checkpoint"),
         ("ema_decay", "AveragedModel"),
+        ("Prodigy", "hoststep.AdamW"),
+        ("AdamWScheduleFree", "hoststep.AdamW"),
     ],
 )
 def test_what_flat_shards_would_change_is_refused(job, stage, name, instead):
     assert_refused(job[f"refused {stage} {name}"], name, instead)
 
 
-@pytest.mark.parametrize("name", ["undo", "ema_decay"])
+@pytest.mark.parametrize("name", ["undo", "ema_decay", "AdamWScheduleFree"])
 def test_what_stage_0s_fp32_copies_would_change_is_refused(job, name):
     assert_refused(job[f"refused copies {name}"], name, "16-bit weights")
 

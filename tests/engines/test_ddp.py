@@ -110,7 +110,11 @@ def Langevin(weight, grad, state, *, lr=0.1):
 
 
 def _zero_refuses_rules():
-    for kind, reason in ((Normalized, "take its sums over a part"), (Langevin, "draw the same")):
+    for kind, reason in (
+        (Normalized, "take its sums over a part"),
+        (Langevin, "draw the same"),
+        (hoststep.AdamWScheduleFree, "change weights in train"),
+    ):
         model = DistributedDataParallel(make_model())
         with pytest.raises(ValueError, match=f"{kind.__name__} would {reason}"):
             train(model, ZeroRedundancyOptimizer(model.parameters(), kind), [0])
