@@ -17,6 +17,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import hoststep
+from tests.backends.gpu.machines import CUDA_MACHINES, machine_called
 from tests.engines.training import (
     BF16,
     INT8,
@@ -281,6 +282,46 @@ def test_a_state_dict_from_before_the_first_step_saves_what_is_live(ranks, tmp_p
     ranks.run(2, _saved_before_the_first_step, tmp_path)
 
 
+def _saved_in_the_background(path):
+    options = {"kind": hoststep.Adagrad, "initial_accumulator_value": 0.1}
+    (model, optimizer), (other, resumed) = (
+        _one_tensor((5, 90), (2,), [ROWS], **options) for _ in "ab"
+    )
+    weights, state = get_state_dict(model, optimizer)
+    saving = dcp.async_save(
+        {"model": weights, "optimizer": state}, checkpoint_id=path / "checkpoint"
+    )
+    saving.result()
+    load(other, resumed, path)
+    for each in ((model, optimizer), (other, resumed)):
+        _take_steps(*each, [0])
+    assert_equal(_moments(resumed), _moments(optimizer))
+    assert_equal(whole(other.weight), whole(model.weight))
+
+
+def test_shards_save_in_the_background_before_the_first_step(ranks, tmp_path):
+    ranks.run(2, _saved_in_the_background, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+@pytest.mark.parametrize("machine", CUDA_MACHINES)
+@pytest.mark.parametrize("form", ["cpu_offload", "full_state_dict"])
+def test_int8_state_on_a_gpu(tmp_path, machine, form):
+    options = StateDictOptions(**{form: True})
+    with machine_called(machine)() as device:
+        models = [nn.ParameterList([torch.ones(2, 70, device=device)]) for _ in "ab"]
+        source, resumed = (hoststep.AdamW(m.parameters(), state_dtype=INT8) for m in models)
+        models[0][0].grad = torch.randn(2, 70).to(device)
+        source.step()
+        state = get_optimizer_state_dict(models[0], source, options=options)
+        if form == "cpu_offload":
+            dcp.save(state, checkpoint_id=tmp_path)
+            state = get_optimizer_state_dict(models[1], resumed, options=options)
+            dcp.load(state, checkpoint_id=tmp_path)
+        set_optimizer_state_dict(models[1], resumed, state, options=options)
+        assert_equal(*({k: v.cpu() for k, v in _moments(o).items()} for o in (resumed, source)))
+
+
 def _resume_from_the_release(exact):
     record, (model, optimizer) = torch.load(sharded.RECORD, weights_only=True), sharded.build()
     load(model, optimizer, sharded.FOLDER)
@@ -332,6 +373,22 @@ def test_rules_of_several_passes_resume_on_any_number_of_ranks(ranks, tmp_path, 
         ranks.run(
             size, _resume, tmp_path, kind, F32, {}, assert_equal if size == 2 else assert_close
         )
+
+
+def _two_rules(params, rule=hoststep.AdamW, **options):
+    first, *rest = params
+    return hoststep.SGD([{"params": [first], "rule": rule}, {"params": rest}], **options)
+
+
+def _under_another_rule(path):
+    with pytest.raises(ValueError, match="saved by AdamW"):
+        load(*_build(_two_rules, F32, {"rule": "Lion"}), path)
+
+
+def test_a_groups_rule_resumes_only_under_its_own_name(ranks, tmp_path):
+    ranks.run(2, _save_and_go_on, tmp_path, _two_rules, F32, {})
+    ranks.run(1, _resume, tmp_path, _two_rules, F32, {}, assert_equal)
+    ranks.run(1, _under_another_rule, tmp_path)
 
 
 def _with_other_names(path):

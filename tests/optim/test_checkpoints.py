@@ -431,6 +431,16 @@ class TestOurOwnAlwaysLoad:
         twin.add_param_group({"params": [weight([1.0])]})
         assert twin.param_groups[1].keys() == twin.param_groups[0].keys()
 
+    @pytest.mark.parametrize("copier", [through_a_file, copy.deepcopy])
+    def test_from_before_the_first_step(self, copier):
+        model = torch.nn.ParameterList(random_weights())
+        options = {"state_dtype": INT8, "initial_accumulator_value": 0.5}
+        get_state_dict(model, source := ADAGRAD(model.parameters(), **options))
+        saved = copier(source.state_dict())
+        assert {type(value) for value in last(saved).values()} == {torch.Tensor, int}
+        (resumed := ADAGRAD(copies(parameters(source)), state_dtype=INT8)).load_state_dict(saved)
+        assert snapshot(train(resumed, [0])) == snapshot(train(source, [0]))
+
     @over("count", 2**24 - 1, 2**24 + 1)
     def test_with_a_long_runs_count(self, count):
         saved = through_a_file((optimizer := train(ADAM(random_weights()), [0])).state_dict())

@@ -18,7 +18,8 @@ _borrowed = WeakIdKeyDictionary()
 def may_borrow(tensor: Tensor) -> bool:
     """Whether it is as `torch.load` left it. Any other may be a running optimizer's, or NumPy's."""
     plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.is_shared()
-    return plain and tensor._version == 1 and not tensor.untyped_storage().resizable()
+    as_loaded = plain and not tensor.is_inference() and tensor._version == 1
+    return as_loaded and not tensor.untyped_storage().resizable()
 
 
 def borrow(tensor: Tensor) -> Tensor:
