@@ -1,6 +1,7 @@
 """Turns torch's `state_dict()` of live state into a checkpoint."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer
 
 from hoststep._kernels import Rule
-from hoststep._options import SHARED, plain
+from hoststep._options import SHARED, has_enum, plain
 from hoststep._placement import shards
 from hoststep._placement.checks import Naming
 from hoststep._placement.uncompiled import uncompiled
@@ -54,6 +55,10 @@ def save_whole(
 
 def _saved_group(group: dict[str, Any], rule: Rule, states: Mapping[Any, Any]) -> dict[str, Any]:
     (saved,) = plain_groups([group], {*rule.parameters, *SHARED})
+    for name, option in () if rule.sealed else rule.parameters.items():
+        # Only a default of its own kind can turn an Enum's value back into the member.
+        if has_enum(group.get(name)) and not isinstance(option.default, Enum):
+            saved[name] = group[name]
     if "rule" in saved:
         saved["rule"] = rule.name
     found = (states.get(key) for key in group["params"])
