@@ -25,17 +25,22 @@ from hoststep._cli.bench.workload import Contender, Habits, Prepared, Workload, 
 from hoststep._ir import Buffer
 from hoststep._placement.binding import bind
 from hoststep.deepspeed import cpu_adam
+from tests.backends.gpu.machines import CUDA_MACHINES, machine_called
 from tests.tools import needs_compiler
 
 SHAPES, PLAIN = [(40, 128), (256,)], Habits()
 
 
-def test_every_case_runs_and_names_its_missing_peers(without_peer_packages, monkeypatch, capfd):
+@pytest.fixture
+def few_quick_steps(without_peer_packages, monkeypatch):
     monkeypatch.setattr(race, "_SHORTEST_SAMPLE", 1e-9)
     monkeypatch.setattr(race.gc, "collect", int)
-    monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "1")
     for name, case in CASES.items():  # These few include matrices and vectors.
         monkeypatch.setitem(CASES, name, replace(case, shapes=case.shapes[:8]))
+
+
+def test_every_case_runs_and_names_its_missing_peers(few_quick_steps, monkeypatch, capfd):
+    monkeypatch.setenv("HOSTSTEP_NUM_THREADS", "1")
     options = "--shrink 4096 --rounds 1 --device cpu --json"
     assert main(["bench", "all", *options.split()]) == 0
     output = capfd.readouterr()
@@ -71,13 +76,18 @@ def test_a_gpus_step_is_timed_from_idle_to_idle(monkeypatch):
     assert events == ["wait", "clock", "step", "wait", "clock"]
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no cuda device")
-def test_the_gpu_cases_run_on_a_gpu(without_peer_packages, capfd):
-    assert main(["bench", "gpu-*", "--shrink", "64", "--rounds", "1", "--json"]) == 0
+@pytest.mark.parametrize("machine", CUDA_MACHINES)
+@pytest.mark.parametrize(
+    "cases", ["gpu-adamw", pytest.param("gpu-*", marks=pytest.mark.exhaustive)]
+)
+def test_the_gpu_cases_run_on_cuda(machine, cases, few_quick_steps, capfd):
+    with machine_called(machine)():
+        assert main(["bench", cases, "--shrink", "4096", "--rounds", "1", "--json"]) == 0
     document = json.loads(capfd.readouterr().out)
     assert (document["absent"], len(document["machine"]["gpus"])) == ({}, 1)
     assert document["cases"][0]["contenders"][1]["name"] == "device copy"
+    failures = [why for case in document["cases"] for why in case["absent"].values()]
+    assert [why for why in failures if "ModuleNotFoundError" not in why] == []
 
 
 def test_the_budget_keeps_half_of_the_state():

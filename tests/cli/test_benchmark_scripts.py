@@ -108,6 +108,13 @@ def test_adafactor_needs_no_temporary_of_a_weights_size():
     assert mebibytes["Adafactor"] < 16 < mebibytes["torch's Adafactor"]
 
 
+def test_the_counts_of_a_cuda_step(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    script("cuda_counts.py", "gpu-lora", "--steps", "1")
+    name, launches, waits, *_ = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    assert (name, launches, waits) == ("gpu-lora", "1", "0")
+
+
 def test_the_quick_sweep_keeps_to_adamw_and_sizes(
     script, without_peer_packages, tmp_path, monkeypatch
 ):

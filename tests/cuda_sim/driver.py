@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from ctypes import c_char_p, c_int, c_uint, c_uint64
@@ -50,6 +51,8 @@ class Counts:
     """From global memory, by their width in bytes."""
     stores: Counter = field(default_factory=Counter)
     calls: Counter = field(default_factory=Counter)
+    seconds: float = 0.0
+    """The processor time of the stand-in itself, for a caller to take off its own."""
 
 
 class _Context(NamedTuple):
@@ -185,11 +188,20 @@ class Driver:
         self.synchronize()
         self.counts = Counts()
 
+    @contextmanager
+    def own_time(self):
+        """Calls may nest: the outermost sets the total."""
+        start = time.thread_time() - self.counts.seconds
+        try:
+            yield
+        finally:
+            self.counts.seconds = time.thread_time() - start
+
     # The library.
 
     def call(self, method, *arguments):
         name = method.__name__
-        with self.lock:
+        with self.own_time(), self.lock:
             self.counts.calls[name] += 1
             needs_no_start = name in ("cuInit", "cuDriverGetVersion", "cuGetErrorName")
             require(self._started or needs_no_start, Status.NOT_INITIALIZED)

@@ -172,13 +172,16 @@ class _Kernels:
             Tensor, lambda x: given[id(x)] if id(x) in given else self._on_device(device, x), result
         )
 
+    def as_kernel(self, function):
+        def run(*args, **kwargs):
+            with (
+                self._driver.own_time(),
+                torch._C._AutoDispatchBelowADInplaceOrView(),
+                torch._C.DisableTorchFunction(),
+            ):
+                return function(*args, **kwargs)
 
-def _below_autograd(kernel):
-    def run(*args, **kwargs):
-        with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C.DisableTorchFunction():
-            return kernel(*args, **kwargs)
-
-    return run
+        return run
 
 
 @contextmanager
@@ -193,14 +196,14 @@ def _registered(kernels):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for name, kernel in own.items():
-                named.impl(name, _below_autograd(kernel), "CUDA")
+                named.impl(name, kernels.as_kernel(kernel), "CUDA")
             for name in torch._C._dispatch_get_registrations_for_dispatch_key("SparseCPU"):
                 packet, _, overload = name.removeprefix("aten::").partition(".")
                 if name.startswith("aten::"):
                     op = getattr(getattr(aten, packet), overload or "default")
                     kernel = partial(kernels.any_other, Key.SparseCPU, op)
-                    named.impl(op, _below_autograd(kernel), "SparseCUDA")
-        rest.fallback(_below_autograd(partial(kernels.any_other, Key.CPU)), "CUDA")
+                    named.impl(op, kernels.as_kernel(kernel), "SparseCUDA")
+        rest.fallback(kernels.as_kernel(partial(kernels.any_other, Key.CPU)), "CUDA")
         yield
 
 

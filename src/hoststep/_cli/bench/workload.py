@@ -39,28 +39,24 @@ def gpt2_shapes() -> list[Shape]:
     return [(50257, width), (1024, width), *layer * 12, (width,), (width,)]
 
 
-@cache
-def _random_block(dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    return (0.02 * torch.randn(_RANDOM_BLOCK, generator=generator)).to(device, dtype)
+class _RandomTensors:
+    """Repeats one block of random values. Drawing every element would take longer than the race."""
 
+    def __init__(self, dtype: torch.dtype, device: torch.device, seed: int) -> None:
+        generator = torch.Generator().manual_seed(seed)
+        block = (0.02 * torch.randn(_RANDOM_BLOCK, generator=generator)).to(device, dtype)
+        self._block = block
+        self._start = cache(lambda shape: block[: math.prod(shape)].view(shape))
 
-@cache
-def _start_of_block(shape: Shape, dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
-    return _random_block(dtype, device, seed)[: math.prod(shape)].view(shape)
-
-
-def _random(shape: Shape, dtype: torch.dtype, device: torch.device, seed: int) -> Tensor:
-    """A new tensor. Drawing every element would take longer than the race."""
-    if math.prod(shape) <= _RANDOM_BLOCK:
-        return _start_of_block(shape, dtype, device, seed).clone()
-    block = _random_block(dtype, device, seed)
-    tensor = block.new_empty(shape)
-    flat = tensor.view(-1)
-    whole = len(flat) - len(flat) % len(block)
-    flat[:whole].view(-1, len(block)).copy_(block)
-    flat[whole:] = block[: len(flat) - whole]
-    return tensor
+    def new(self, shape: Shape) -> Tensor:
+        if math.prod(shape) <= _RANDOM_BLOCK:
+            return self._start(shape).clone()
+        tensor = self._block.new_empty(shape)
+        flat = tensor.view(-1)
+        whole = len(flat) - len(flat) % _RANDOM_BLOCK
+        flat[:whole].view(-1, _RANDOM_BLOCK).copy_(self._block)
+        flat[whole:] = self._block[: len(flat) - whole]
+        return tensor
 
 
 def gradients(params: Sequence[Tensor]) -> list[Tensor]:
@@ -99,7 +95,7 @@ class Workload:
 
     @cached_property
     def params(self) -> list[Tensor]:
-        params = [_random(shape, self.dtype, self.device, _WEIGHT_SEED) for shape in self.shapes]
+        params = list(map(_RandomTensors(self.dtype, self.device, _WEIGHT_SEED).new, self.shapes))
         for param, shape in zip(params, self.shapes, strict=True):
             param.requires_grad_().grad = self._gradient(shape)
         return params
@@ -110,12 +106,16 @@ class Workload:
         rates = torch.linspace(1e-4, 2e-4, len(self.params)).tolist()
         return [{"params": [p], "lr": lr} for p, lr in zip(self.params, rates, strict=True)]
 
+    @cached_property
+    def _gradients(self) -> _RandomTensors:
+        return _RandomTensors(self.dtype, self.device, _GRAD_SEED)
+
     def _gradient(self, shape: Shape) -> Tensor:
         if not (count := self.habits.sparse_rows):
-            return _random(shape, self.dtype, self.device, _GRAD_SEED)
+            return self._gradients.new(shape)
         # No two steps name the same rows, or a rival would have brought them into the cache.
         rows = torch.randint(shape[0], (1, count), generator=self._rows).to(self.device)
-        values = _random((count, *shape[1:]), self.dtype, self.device, _GRAD_SEED)
+        values = self._gradients.new((count, *shape[1:]))
         return torch.sparse_coo_tensor(rows, values, shape, check_invariants=False)
 
     def renew_gradients(self, draw: int | None = None) -> None:
