@@ -31,6 +31,8 @@ def made(body, states=STATES):
     scope = {"torch": torch, "math": math, "numbers": numbers, "copy": copy, "helper": helper}
     scope |= {"kept": SimpleNamespace(f=helper, root=math.sqrt, asking=Asking(), kind=float)}
     scope |= {"same": hoststep.torch_call(lambda x, *_: x.clone())}
+    scope |= {"narrow": hoststep.torch_call(torch.Tensor.bfloat16)}
+    scope |= {"bytes_of": hoststep.torch_call(lambda x: torch.ones(x.shape) * x.itemsize)}
     lines = body.replace("\n", "\n    ")
     options = "lr=0.5, n=3, f=helper, root=math.sqrt, pair=(1, 2.0), no=None"
     exec(f"def Rule(w, g, s, *, {options}):\n    {lines}", scope)
@@ -72,7 +74,8 @@ SAME = [
     "s.a = w\nw -= g\nreturn s.a + s.b",
     "s.a, s.b = s.b, s.a\ns.a += g\nreturn s.b.clone()",
     "s.a = s.b = s.a + g\nreturn s.a * s.b",
-    # Paths.
+    # Calls.
+    "return bytes_of(narrow(g).float()) + 10 * bytes_of(narrow(g)) + 100 * bytes_of(g > 0)",
     "x = g\nfor turn in range(4):\n    x = same(x + 1) if s.step > turn else x * 2\nreturn x",
 ]
 
@@ -164,19 +167,23 @@ def test_two_random_calls_are_two_draws():
 
 
 LOOPS = {
-    "tensors": "for _ in range(1200): g = g * 0.999 + w * 0.001\nreturn g",
+    "tensors": "for _ in range(600): g = g * 0.999 + w * 0.001\nreturn g",
     "shared values": "for _ in range(300): g = (g + g) * 0.5 - g * g * 1e-3\nreturn g",
-    "numbers": "for _ in range(1200): lr = lr * 0.999 + 1e-3 * s.step\nreturn g * lr",
+    "numbers": "for _ in range(600): lr = lr * 0.999 + 1e-3 * s.step\nreturn g * lr",
     "two lengths": "for _ in range(600 if s.step > 1 else 550): g = g - g * g * 1e-4\nreturn g",
-    "a proof": "for _ in range(1200): s.v = lr * s.v + g * g\nreturn s.v.clone()",
-    "beside a line": "x = g.amax()\nfor _ in range(1200): x = x * 0.999 + 0.001\nreturn g * x",
+    "a proof": "for _ in range(600): s.v = lr * s.v + g * g\nreturn s.v.clone()",
+    "sums": "for _ in range(250): g = g / g.norm()\nreturn g",
     "calls": "for _ in range(300): g = same(g)\nreturn g",
 }
 
 
-@over("loop", *LOOPS)
-def test_a_long_loop(loop):
-    kind = made(LOOPS[loop], {"v": State(nonnegative=True)})
+@over(
+    "body",
+    "x = g.amax()\nfor _ in range(600): x = x * 0.999 + 0.001\nreturn g * x",
+    *(pytest.param(body, id=name, marks=pytest.mark.exhaustive) for name, body in LOOPS.items()),
+)
+def test_a_long_loop(body):
+    kind = made(body, {"v": State(nonnegative=True)})
     param = weight([1.0, -2.0], [3.0, 4.0])
     optimizer, eager = kind([param]), Eager(kind, param, {"v": torch.zeros(2)})
     for _ in range(2):

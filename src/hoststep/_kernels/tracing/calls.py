@@ -8,14 +8,12 @@ from typing import Any, TypeVar, overload
 from torch import Tensor
 
 from hoststep._ir import BOOL, F64, Value
-from hoststep._kernels.tracing.traced import CURRENT_RUN, Dims, RuleError, Run, Traced
+from hoststep._kernels.tracing.traced import ANY_SHAPE, CURRENT_RUN, Dims, RuleError, Run, Traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Template = tuple[type, Any]
 """An argument's type, which tells 1 from True, and its value or its parts' templates."""
 
-ANY_SHAPE = ("opaque", "torch_call", "result")
-"""The values that need not have the weight's shape, as long as no arithmetic uses them."""
 SOMETHING = object()
 """Opaque state in a trial of whether a rule minds its being None. To a call the two are alike."""
 

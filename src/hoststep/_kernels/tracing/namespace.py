@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 from hoststep._ir import F64, Value, scalar
 from hoststep._kernels.state import ONE_NUMBER, State
-from hoststep._kernels.tracing.calls import ANY_SHAPE, SOMETHING
+from hoststep._kernels.tracing.calls import SOMETHING
 from hoststep._kernels.tracing.operations import rounded_to_float32
-from hoststep._kernels.tracing.traced import RuleError, Run, Traced
+from hoststep._kernels.tracing.traced import ANY_SHAPE, RuleError, Run, Traced
 
 COUNT_BEFORE = scalar("state.step", F64)
 

@@ -19,7 +19,7 @@ from hoststep._ir import (
     select,
     sqrt,
 )
-from hoststep._kernels.tracing.traced import OPERATIONS, RuleError, Traced, named, run_of
+from hoststep._kernels.tracing.traced import ANY_SHAPE, OPERATIONS, RuleError, Traced, named, run_of
 
 
 def apply(function: Callable[..., Value], *operands: Any, conditions: int = 0) -> Traced:
@@ -232,6 +232,8 @@ def _to(input: Traced, *wanted: Any, copy: bool = False, **by_name: Any) -> Trac
         raise RuleError(f"a rule cannot compute in {dtype}; write .to(weight.dtype)")
     if input.value.type is BOOL:
         return input if dtype is None else apply(lambda x: x, input)
+    if dtype is not None and input.value.op in ANY_SHAPE:  # A call may return any dtype.
+        return input.viewed_as(apply(lambda x: x * 1.0, input))
     return input if dtype in (None, input.dtype) else _clone(input)
 
 

@@ -90,7 +90,7 @@ class _Prover:
                     _all_of(proofs), self._of_move(one, other), self._of_move(other, one)
                 )
             case "sub":
-                return self._of_move(*value.args, backwards=True)
+                return self._of_move(value.args[0], value.args[1], backwards=True)
             case "select":
                 return self._of_choice(value)
         return None

@@ -273,7 +273,10 @@ class Surroundings:
 
     def _visit_object(self, thing: Any) -> None:
         if isinstance(thing, dict):
-            self._checks += map(checks.same_items, (dict.keys(thing), dict.values(thing)))
+            self._checks += (
+                checks.same_items(dict.keys(thing)),
+                checks.same_items(dict.values(thing)),
+            )
             self._left += dict.values(thing)
         elif isinstance(thing, list | set | deque | tuple | frozenset):
             self._checks += [] if isinstance(thing, tuple) else [checks.same_items(thing)]

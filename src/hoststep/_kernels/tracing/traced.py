@@ -19,6 +19,9 @@ from hoststep._kernels.tracing.sites import Site, current_site
 Dims = frozenset[int]
 """The weight's dimensions along which a tensor varies."""
 
+ANY_SHAPE = ("opaque", "torch_call", "result")
+"""The values that need not have the weight's shape, as long as no arithmetic uses them."""
+
 OPERATIONS: dict[str, Callable[..., Any]] = {}
 """By torch's name. Each is a function and a method, and with an underscore works in place."""
 
