@@ -8,11 +8,14 @@ from itertools import product
 
 import torch
 
+from hoststep._backends import Work, launch
 from hoststep._backends.cpu.targets import available_targets
+from tests.backends.cpu.reducing import SCALED_LINES, SCALED_WHOLE, SCALING, row_over, spread
 from tests.backends.cpu.workload import KERNELS, assert_same_outcome, inputs, outcome
 
 NAMES = ["adamw", "amsgrad-bf16-int8", "adam-fp16-bf16", "adam-fp64", "lamb-fp16-bf16", "norm-fp16"]
 SHAPES = [(1, 1), (1, 7), (3, 5), (1, 17), (1, 127), (3, 43), (32, 32), (3, 2731), (2, 8192)]
+PLANES = [(1, 1, 1), (5, 3, 3), (2, 300, 27), (1, 9, 48), (1, 2, 8203)]
 _FILLER = 0xA5
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -57,6 +60,25 @@ def _run_guarded(name, shape, strided, at_end):
         check()
 
 
+def _reduce_guarded(kernel, shape, at_end):
+    """Values by row and column, which are read in place, and the results."""
+    planes, height, width = shape
+    tensors = [spread(*shape), spread(planes, height, 1), spread(planes, 1, width)]
+    written = [kernel is SCALING, False, False]
+    row, results = row_over(kernel, shape, tensors)
+    guarded = [
+        _guarded(tensor, tensor.stride(), at_end, 1, writable)
+        for tensor, writable in zip(tensors + results, written + [True] * len(results), strict=True)
+    ]
+    launch([row], Work.KERNELS)
+    for place, (copy, _) in enumerate(guarded):
+        row.addresses[place] = copy.data_ptr()
+    launch([row], Work.KERNELS)
+    assert_same_outcome([copy for copy, _ in guarded], tensors + results)
+    for _, check in guarded:
+        check()
+
+
 if __name__ == "__main__":
     faulthandler.enable()
     torch.set_num_threads(1)
@@ -65,3 +87,7 @@ if __name__ == "__main__":
         for case in product(NAMES, SHAPES, (False, True), (False, True)):
             print(target.name, *case, flush=True)
             _run_guarded(*case)
+    del os.environ["HOSTSTEP_TARGET"]
+    for case in product((SCALED_LINES, SCALED_WHOLE, SCALING), PLANES, (False, True)):
+        print(*case, flush=True)
+        _reduce_guarded(*case)

@@ -19,7 +19,7 @@ from hoststep._backends.strides import Strides
 from hoststep._backends.words import Words, word_fields
 from hoststep._ir import CHUNK, Kernel
 
-_PICKS_AHEAD = 8
+_PICKS_AHEAD = 16
 _BYTES_AHEAD = 512
 _PIECE_BYTES = 32
 
