@@ -1,5 +1,6 @@
 """The state spaces of a launch. Each access is checked for alignment, bounds and races."""
 
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -31,7 +32,7 @@ class Region(NamedTuple):
 class _Bounds:
     def __init__(self, space, regions):
         spans = [(0, 0)]
-        for start, stop, _ in sorted(regions, key=lambda region: region[:2]):
+        for start, stop, _ in sorted(regions, key=itemgetter(0, 1)):
             if start < spans[-1][1]:  # Two storages over the same memory.
                 spans[-1] = spans[-1][0], max(stop, spans[-1][1])
             else:

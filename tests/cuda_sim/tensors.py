@@ -1,7 +1,7 @@
 """torch's side: which memory exists and where, and how its operations meet the streams."""
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -55,7 +55,9 @@ class Tensors(TorchDispatchMode):
         super().__init__()
         self._driver = driver
         self.allocated, self.peak = Counter(), Counter()
-        self._places, self._owners = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+        self._places, self._blocks = weakref.WeakKeyDictionary(), weakref.WeakKeyDictionary()
+        self._regions = defaultdict(dict)
+        """Of each device's blocks, by their addresses."""
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -70,42 +72,46 @@ class Tensors(TorchDispatchMode):
         weakref.finalize(handle, self._free, block).atexit = False
         self.allocated[device] += size
         self.peak[device] = max(self.peak[device], self.allocated[device])
-        tensor = self.place(torch.from_numpy(handle), device)
-        self._owners[tensor.untyped_storage()] = block
+        start = handle.ctypes.data
+        self._regions[device][start] = Region(start, start + size, block)
+        tensor = torch.from_numpy(handle)
+        self._places.pop(tensor.untyped_storage(), None)
+        self._blocks[tensor.untyped_storage()] = block
         return tensor
 
     def _free(self, block):
         own, *recorded = block.streams
         self.allocated[own.device] -= block.memory.nbytes
+        del self._regions[own.device][block.memory.ctypes.data]
         for stream in recorded:
             own.push(stream.mark().reach)
         own.push(partial(block.memory.fill, GARBAGE))
 
     def hand_over(self, allocated, other):
         """`other` is a new storage's tensor over the same memory."""
-        for known in self._places, self._owners:
-            known[other.untyped_storage()] = known.pop(allocated.untyped_storage())
+        self._blocks[other.untyped_storage()] = self._blocks.pop(allocated.untyped_storage())
 
     def block_of(self, allocated):
-        return self._owners[allocated.untyped_storage()]
+        return self._blocks[allocated.untyped_storage()]
 
     def place(self, tensor, where):
         self._places[tensor.untyped_storage()] = where
         return tensor
 
     def place_of(self, tensor, default=None):
-        return self._places.setdefault(tensor.untyped_storage(), default)
+        if block := self._blocks.get(storage := tensor.untyped_storage()):
+            return block.streams[0].device
+        return self._places.setdefault(storage, default)
 
     def regions(self, *places):
-        return [
-            Region(
-                storage.data_ptr(),
-                storage.data_ptr() + storage.nbytes(),
-                self._owners.get(storage, storage),
-            )
+        found = [
+            Region(storage.data_ptr(), storage.data_ptr() + storage.nbytes(), storage)
             for storage, where in list(self._places.items())
             if where in places
         ]
+        for place in places:
+            found += self._regions[place].copy().values()
+        return found
 
     @contextmanager
     def watching(self):
