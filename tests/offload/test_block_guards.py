@@ -1,5 +1,6 @@
 """Inside `step_in_backward()`, nothing silently meets a weight that has been updated too soon."""
 
+import contextlib
 import copy
 import types
 import warnings
@@ -60,6 +61,7 @@ READS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:step_in_backward.. updated most")
 @pytest.mark.parametrize("loss", ALIASES)
 def test_a_weight_waits_while_another_tensor_has_its_memory(loss, setting):  # noqa: F811
     build, place = setting
@@ -104,6 +106,24 @@ def test_values_are_hidden_until_the_block_ends_and_sizes_are_not(look, build):
     LOOKS[look](model)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:step_in_backward.. updated most")
+def test_compiled_autograd_may_look_at_a_hidden_weights_layout():
+    from torch._dynamo import compiled_autograd
+
+    def train(block):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, BUCKET), nn.Tanh(), nn.Linear(BUCKET, BUCKET))
+        optimizer, loss = SGD(model.parameters(), lr=0.1), model(torch.ones(8)).sum()
+        enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
+        with block(optimizer), enable(torch.compile(backend="eager")):
+            loss.backward()
+        optimizer.step()  # After the block, no gradient is left for it.
+        return outcome(optimizer)
+
+    assert train(SGD.step_in_backward) == train(contextlib.nullcontext)
+
+
 def set_lr(optimizer):
     optimizer.param_groups[0]["lr"] = 0.0
 
@@ -117,7 +137,7 @@ CHANGES = {
     "a weight leaves": (lambda o: o.param_groups[0]["params"].pop(), "params.* was changed"),
     "a group leaves": (lambda o: o.param_groups.pop(), "param groups was changed"),
     "state is cleared": (lambda o: o.state.clear(), "optimizer.state inside"),
-    "state is replaced": (lambda o: setattr(o, "state", {}), "state was replaced"),
+    "state is replaced": (lambda o: setattr(o, "state", {}), "state was changed"),
 }
 
 

@@ -87,11 +87,11 @@ def test_host_memory_follows_the_formula_also_while_resuming(setup, shape, tmp_p
         with Ledger(params) as ledger:
             optimizer = kind(params, offload=True, **options)
             if resuming:
-                optimizer.load_state_dict(saved := torch.load(tmp_path / "saved"))
+                optimizer.load_state_dict(torch.load(tmp_path / "saved"))
             optimizer.step()
         assert formula <= ledger.live() <= ledger.peak <= 1.1 * formula + on_device
         torch.save(optimizer.state_dict(), tmp_path / "saved")
-    assert len(saved["state"]) == len(params)
+    assert len(torch.load(tmp_path / "saved")["state"]) == len(params)
 
 
 @pytest.mark.parametrize("dtype", [bfloat16, float32])

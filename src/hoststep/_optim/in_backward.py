@@ -61,11 +61,8 @@ class SteppingInBackward(BaseOptimizer):
     def _in_parts(self, step: InBackward) -> Iterator[None]:
         states = self.state
         try:
-            self.state = hidden = guards.HiddenState()
             step.begin()
             yield
-            if self.state is not hidden:
-                raise RuntimeError("optimizer.state was replaced inside step_in_backward()")
             step.finish()
         except BaseException as error:
             step.abandon(error)
@@ -75,8 +72,9 @@ class SteppingInBackward(BaseOptimizer):
         self._in_backward = False
         self._stepper.watch_memory(states)
 
-    def _option_check(self) -> Callable[[], None]:
-        """Gives a function that raises if the param groups have changed since."""
+    def _guard(self) -> Callable[[], None]:
+        """Gives a function that raises if the groups have changed since, and hides the state."""
+        states, hidden = self.state, guards.HiddenState()
         names = [list(group.read) for group, _ in self._stepper.groups()]
         before = list(map(guards.snapshot, self.param_groups, names))
 
@@ -86,11 +84,14 @@ class SteppingInBackward(BaseOptimizer):
             for index, (old, new) in enumerate(zip(before, now, strict=False)):
                 if new != old:
                     changed += [f"{n}{in_group(index)}" for n in old if new[n] != old[n]]
+            if self.state is not states and self.state is not hidden:
+                changed.append("optimizer.state")
             if changed:
                 raise RuntimeError(
-                    f"{changed[0]} was changed inside step_in_backward(), which reads the groups "
-                    "when it begins. Change it before or after the block."
+                    f"{changed[0]} was changed inside step_in_backward(), which reads it when it "
+                    "begins. Change it before or after the block."
                 )
+            self.state = hidden
 
         return check
 
@@ -116,6 +117,6 @@ class SteppingInBackward(BaseOptimizer):
                 )
             step = None
             if not cause:
-                step = InBackward(stepper, self.state, loss_scale, self._option_check())
+                step = InBackward(stepper, self.state, loss_scale, self._guard())
             self._in_backward = True
             return step

@@ -25,6 +25,7 @@ _HARMLESS = {
     *("size", "dim", "numel", "nelement", "stride", "element_size", "__len__", "__hash__"),
     *("is_contiguous", "is_floating_point", "is_complex", "get_device", "requires_grad_"),
     *("register_hook", "register_post_accumulate_grad_hook", "zeros_like", "new_zeros"),
+    *("is_neg", "is_conj", "_is_view", "untyped_storage", "storage_offset"),  # torch.compile asks.
 }
 
 
@@ -85,7 +86,7 @@ class UpdatedWeights:
 
 
 class HiddenState(MutableMapping[Any, Any]):
-    """What `optimizer.state` is until the block ends."""
+    """What `optimizer.state` is from the first gradient until the block ends."""
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise RuntimeError("optimizer.state inside step_in_backward() would meet half of a step")

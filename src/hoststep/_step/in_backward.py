@@ -51,11 +51,14 @@ class InBackward:
     """Its dicts and sets go by the weight's id."""
 
     def __init__(
-        self, stepper: Stepper, states: States, loss_scale: float, check_options: Callable[[], None]
+        self, stepper: Stepper, states: States, loss_scale: float, guard: Callable[[], None]
     ) -> None:
-        """The stepper has read the groups, and can take the step in parts."""
+        """The stepper has read the groups, and can take the step in parts.
+
+        `guard` is called at the first gradient and at the end, and raises if the step is void.
+        """
         self._stepper, self._states, self._grad_factor = stepper, states, 1 / loss_scale
-        self._check_options = check_options
+        self._guard = guard
         self._slots: dict[int, list[ParameterSlot]] = defaultdict(list)
         for slot in stepper.slots:
             self._slots[id(slot.weight)].append(slot)
@@ -84,7 +87,6 @@ class InBackward:
         self._past: undo.Past | None = [] if stepper.whole["undo"] else None
 
     def begin(self) -> None:
-        self._stepper.ordinals.retain(self._states)
         trained = [param for param in self._params if param.requires_grad and is_trained(param)]
         self._last = _at_one_address(trained)
         self._hooks.add(trained)
@@ -104,7 +106,8 @@ class InBackward:
             if grad is None:
                 return
             if not self._placeholders:
-                self._check_options()
+                self._guard()
+                self._stepper.ordinals.retain(self._states)
             self._waiting[key], shape, device = grad, grad.shape, grad.device
             self._placeholders[key] = param.grad = self._placeholder(shape, grad.dtype, device)
             # A batch runs on the stream of its last gradient, so all of it must come from there.
@@ -253,7 +256,9 @@ class InBackward:
         """Updates what is left, including weights whose gradients came before the block."""
         hooked = set(self._hooks.params)
         self._stop_taking()
-        self._check_options()
+        self._guard()
+        if not self._placeholders:
+            self._stepper.ordinals.retain(self._states)
         left = []
         for param in self._params:
             if param.grad is not self._placeholders.get(id(param), param.grad):
