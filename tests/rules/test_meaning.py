@@ -6,6 +6,7 @@ import math
 import numbers
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 
@@ -33,6 +34,7 @@ def made(body, states=STATES):
     scope |= {"same": hoststep.torch_call(lambda x, *_: x.clone())}
     scope |= {"narrow": hoststep.torch_call(torch.Tensor.bfloat16)}
     scope |= {"bytes_of": hoststep.torch_call(lambda x: torch.ones(x.shape) * x.itemsize)}
+    scope["numpy"] = numpy
     lines = body.replace("\n", "\n    ")
     options = "lr=0.5, n=3, f=helper, root=math.sqrt, pair=(1, 2.0), no=None"
     exec(f"def Rule(w, g, s, *, {options}):\n    {lines}", scope)
@@ -54,6 +56,7 @@ SAME = [
     "late = s.step > 1\nreturn g * (late is True) + 2 * (math.isnan(lr) is False)",
     "match s.step > 1:\n    case True: return g\nreturn -g",
     # Whole numbers.
+    "return g * numpy.array([1.7]).astype(int)[0] + issubclass(bool, int)",
     "return g * (-s.step // 2) + (-s.step % n) + round(s.step / 2) + int(-lr * s.step)",
     "return g * (s.step / 2) + 2 ** -s.step + ((s.step > 1) + (lr > 0)) + math.trunc(lr * n)",
     "return g * max([lr, s.step - 1, 0]) + min(x * lr for x in pair) + max(lr, -n, key=abs)",
@@ -75,6 +78,7 @@ SAME = [
     "s.a, s.b = s.b, s.a\ns.a += g\nreturn s.b.clone()",
     "s.a = s.b = s.a + g\nreturn s.a * s.b",
     # Calls.
+    "x = same(g)\nreturn x / x.numel() + torch.ones_like(x) * x.shape[0]",
     "return bytes_of(narrow(g).float()) + 10 * bytes_of(narrow(g)) + 100 * bytes_of(g > 0)",
     "x = g\nfor turn in range(4):\n    x = same(x + 1) if s.step > turn else x * 2\nreturn x",
 ]
@@ -102,6 +106,7 @@ REFUSED = [
     ("s.a.mul_(2)\ns.b = s.a\nreturn g", r"give one of them a clone\(\)"),
     ("return g if s.q is None else same(w, s.q)", "whether opaque state is None"),
     ("q = s.q\nreturn same(g, q) * (q != None)", "whether opaque state is None"),
+    ("x = same(g)\nreturn same(x) * x.shape[0]", "cannot ask for that shape"),
     ("return same(g, {1, 2})", "a torch_call takes tensors"),
 ]
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 from torch import Tensor
 
-from hoststep._ir import BOOL, F64, Value
+from hoststep._ir import BOOL, F64, Value, walk
 from hoststep._kernels.tracing.traced import ANY_SHAPE, CURRENT_RUN, Dims, RuleError, Run, Traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -66,6 +66,20 @@ class Call:
     def __call__(self, values: Iterable[Any]) -> Any:
         args, kwargs = _filled(self.template, iter(values))
         return self.function(*args, **kwargs)
+
+
+def check_measured(run: Run, stored: Iterable[Value]) -> None:
+    """`stored` are the new values of the weight, and of the state that is not opaque."""
+    if not run.measured:
+        return
+    roots = list(stored)
+    parts = walk([*roots, *(x for given in run.arguments.values() for x in given)])
+    used = {*roots, *(x for part in parts if part.op != "result" for x in part.args)}
+    if not run.measured <= used:
+        raise RuleError(
+            "a torch_call's result may have any shape unless the rule computes with it, so the "
+            "rule cannot ask for that shape; ask inside the next call, or use weight.shape"
+        )
 
 
 def _tensors_changed(change: Callable[[Tensor], Tensor], nested: Any) -> Any:

@@ -182,6 +182,7 @@ OPERATIONS["clamp_max"] = lambda input, max: _minimum(input, max)
 
 @named("full_like")
 def _full_like(input: Traced, fill_value: Any, *, dtype: Any = None, **placement: Any) -> Traced:
+    input.assume_shape()
     return _clone(_to(input, dtype or input.dtype)).copy_(fill_value)
 
 

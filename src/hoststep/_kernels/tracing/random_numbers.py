@@ -68,6 +68,7 @@ def drawn(value: Value) -> Value:
 def _draw(
     name: str, input: Traced, *, dtype: Any = None, device: Any = None, memory_format: Any = None
 ) -> Traced:
+    input.assume_shape()
     run, dims = input.run, input.to(dtype).dims or Dims()
     if dims and dims != run.all_dims:
         raise RuleError(f"{name} takes a tensor of the weight's shape, or one with no dimensions")

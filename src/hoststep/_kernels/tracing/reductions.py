@@ -25,6 +25,7 @@ def _size(input: Traced, dim: int | None = None) -> Any:
 @named("numel", "nelement")
 def _numel(input: Traced) -> Any:
     input.run.reads_shape = True
+    input.assume_shape()
     return _count(input.run, input.dims or Dims())
 
 

@@ -3,6 +3,7 @@
 import builtins
 import math
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from types import ModuleType
@@ -57,6 +58,14 @@ class _Function(_Equal):
 class _NumberType(_Equal, type):
     def __instancecheck__(cls, value: Any) -> bool:
         return _isinstance(value, cls)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(_plain(kind), cls.plain)
+
+    @property
+    def dtype(cls) -> Any:
+        """NumPy asks for this in `array.astype(int)`. It would otherwise store objects."""
+        return sys.modules["numpy"].dtype(cls.plain)
 
 
 class _Float(float, metaclass=_NumberType):

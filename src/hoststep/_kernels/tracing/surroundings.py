@@ -25,11 +25,9 @@ import torch
 
 from hoststep._kernels.tracing import checks
 from hoststep._kernels.tracing.bytecode import Path, Reads, Step, reads_of
-from hoststep._kernels.tracing.libraries import TRACER, home_of, is_of_library, undecorated
+from hoststep._kernels.tracing.libraries import TRACER, home_of, is_of_library
 from hoststep._kernels.tracing.stand_ins import stand_in
 from hoststep._kernels.tracing.traced import RuleError
-
-__all__ = ["Surroundings", "undecorated"]
 
 _MISSING = object()
 _MOST_FUNCTIONS_OF_PACKAGES = 24

@@ -13,6 +13,7 @@ from typing import Any
 from hoststep._ir import BOOL, F64, Value, constant, reachable, rewriter, select
 from hoststep._ir.interpreter import work_out
 from hoststep._kernels.state import State
+from hoststep._kernels.tracing.calls import check_measured
 from hoststep._kernels.tracing.libraries import LIBRARY_FILES
 from hoststep._kernels.tracing.namespace import (
     COUNT_BEFORE,
@@ -187,6 +188,8 @@ def trace(
             if not isinstance(result, Traced) or result.dims != run.all_dims:
                 raise RuleError(f"a rule must end with `return new_weight`, but it gave {result!r}")
             new_weight, states = stored(result, "element"), new_states(state)
+            dense = (value for name, value in states.items() if not declared[name].opaque)
+            check_measured(run, [new_weight, *dense])
             _raise_if_caught(run.refusals)
         except Exception as error:
             if isinstance(error, RuleError) or not _is_raised_on_purpose(error):

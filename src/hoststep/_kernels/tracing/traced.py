@@ -106,6 +106,8 @@ class Run:
     reads_shape: bool = False
     arguments: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
     """Those of each torch call and total, by its placeholder."""
+    measured: set[Value] = field(default_factory=set)
+    """The results of torch calls whose shape the rule has asked for."""
     refusals: list[RuleError] = field(default_factory=list)
     """So that a `try` in the rule cannot hide one."""
     draws: Iterator[int] = field(default_factory=count)
@@ -328,10 +330,15 @@ class Traced:
         wide = self.run.type is F64
         return torch.bool if self.value.type is BOOL else torch.float64 if wide else torch.float32
 
+    def assume_shape(self) -> None:
+        """A call's result is known to have the weight's shape only if arithmetic uses it."""
+        if as_float(self.value, self.run.type).op in ANY_SHAPE:  # It refuses opaque state.
+            self.run.measured.add(self.value)
+
     @property
     def shape(self) -> tuple[Any, ...]:
         self.run.reads_shape = True
-        as_float(self.value, F64)  # It refuses opaque state, whose shape is not known.
+        self.assume_shape()
         if not self.dims:
             return ()
         sizes = range(self.run.ndim)
