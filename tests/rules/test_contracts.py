@@ -215,7 +215,7 @@ def test_int8_state_does_not_drift(name):
 
 @every_entry
 def test_the_step_inside_backward_gives_the_same_bits(entry):
-    waits = repr(entry) in ("Prodigy", "AdamWScheduleFree")  # For every gradient, on the host.
+    waits = repr(entry) == "Prodigy"  # For every gradient, on the host.
     inside, after = entry(matrices(), offload=waits), entry(matrices())
     for _ in range(2):
         with inside.step_in_backward():

@@ -89,7 +89,7 @@ def test_weights_that_change_in_eval_mode_become_the_average():
 
 
 def test_modes_do_not_change_inside_other_blocks():
-    param, optimizer = two_steps(ema_decay=0.5, offload=True)
+    param, optimizer = two_steps(ema_decay=0.5)
     with optimizer.ema_applied(), refused(optimizer, "inside ema_applied"):
         optimizer.train()
         optimizer.eval()
@@ -99,7 +99,7 @@ def test_modes_do_not_change_inside_other_blocks():
     optimizer.train()
     assert_near(param, 0.845)
     param.grad = None
-    with optimizer.step_in_backward(), refused(optimizer, "inside step_in_backward"):
+    with refused(optimizer, "inside step_in_backward"), optimizer.step_in_backward():
         optimizer.eval()
 
 
