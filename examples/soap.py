@@ -70,22 +70,22 @@ def SOAP(
 
 
 def main():
+    """A regression on correlated features, which is where the rotation pays."""
     torch.manual_seed(0)
-    inputs = torch.randn(2048, 16)
-    targets = torch.tanh(inputs @ torch.randn(16, 4) / 3)
-    model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.GELU(), torch.nn.Linear(64, 4))
-    optimizer = SOAP(model.parameters(), lr=1e-2)
+    mixing = torch.logspace(0, -2, 32)[:, None] * torch.randn(32, 32)
+    truth, layer = torch.randn(32, 8) / 8, torch.nn.Linear(32, 8)
+    optimizer = SOAP(layer.parameters(), lr=1e-2)
 
-    def loss_on(rows):
-        return torch.nn.functional.mse_loss(model(inputs[rows]), targets[rows])
+    def loss_on_new_samples(count):
+        features = torch.randn(count, 32) @ mixing
+        return (layer(features) - features @ truth).square().mean()
 
-    held_out = torch.arange(1792, 2048)
-    before = loss_on(held_out).item()
+    before = loss_on_new_samples(1024).item()
     for _ in range(150):
-        loss_on(torch.randint(1792, (64,))).backward()
-        optimizer.step()
         optimizer.zero_grad()
-    print(f"held-out loss: {before:.4f} before, {loss_on(held_out).item():.4f} after")
+        loss_on_new_samples(64).backward()
+        optimizer.step()
+    print(f"held-out loss: {before:.4f} before, {loss_on_new_samples(1024).item():.4f} after")
 
 
 if __name__ == "__main__":

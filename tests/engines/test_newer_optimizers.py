@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import hoststep
+from tests.engines.test_fsdp2 import _beside_one_process
 from tests.engines.training import (
     BF16,
     INT8,
@@ -20,22 +20,15 @@ from tests.engines.training import (
     train,
     whole,
 )
+from tests.optim.catalogue import parameters
 from tests.rules.catalogue import BY_NAME, ready
 
 
 def _follows_one_process(name, options):
     model = shard(make_model())
     start = [whole(param) for param in model.parameters()]
-    copies = [nn.Parameter(values.clone()) for values in start]
-    sharded, single = (BY_NAME[name](params, **options) for params in (model.parameters(), copies))
-    for step in range(5):
-        loss_on(model, step, 0).backward()
-        for param, copy in zip(model.parameters(), copies, strict=True):
-            copy.grad = whole(param.grad)
-        sharded.step()
-        single.step()
-        sharded.zero_grad()
-    for param, copy, first in zip(model.parameters(), copies, start, strict=True):
+    sharded, single = _beside_one_process(model, BY_NAME[name], options)
+    for param, copy, first in zip(model.parameters(), parameters(single), start, strict=True):
         assert (whole(param) - copy).norm() < 1e-4 * (copy - first).norm()
     if name == "Prodigy":
         d = sharded.param_groups[0]["d"]
