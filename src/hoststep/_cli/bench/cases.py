@@ -196,7 +196,7 @@ def _muon_and_adamw_groups(workload: Workload) -> tuple[list[Tensor], list[Tenso
 def _muon_cases() -> list[Case]:
     def together(workload: Workload) -> torch.optim.Optimizer:
         matrices, rest = _muon_and_adamw_groups(workload)
-        groups = [{"params": matrices, "rule": hoststep.Muon}, {"params": rest}]
+        groups: list[dict[str, Any]] = [{"params": matrices, "rule": "Muon"}, {"params": rest}]
         return hoststep.AdamW(groups, **HYPERPARAMETERS["AdamW"])
 
     def apart(workload: Workload) -> Step:
@@ -231,8 +231,8 @@ def _half_offloaded(workload: Workload) -> torch.optim.Optimizer:
 
 def _gpu_cases() -> list[Case]:
     def case(name: str, title: str, rule: str, rivals: Sequence[Contender], **more: Any) -> Case:
-        more = {"shapes": gpt2_shapes(), "device": torch.device("cuda")} | more
-        return Case(f"gpu-{name}", f"{title}, on a GPU", rule, rivals=rivals, **more)
+        name, title, cuda = f"gpu-{name}", f"{title}, on a GPU", torch.device("cuda")
+        return replace(Case(name, title, rule, gpt2_shapes(), rivals, device=cuda), **more)
 
     clip, (*unfused, fused) = {"max_grad_norm": MAX_GRAD_NORM}, peers.torch_paths("AdamW")
     flash = peers.packaged("flashoptim.FlashAdamW", "AdamW", clip=True)

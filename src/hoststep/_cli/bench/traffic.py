@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_EARLIER_READS = {
+_EARLIER_READS: dict[str, list[tuple[str, ...]]] = {
     "Adafactor": [("grad", "weight"), ("grad", "variance")],
     "CAME": [("grad",), ("grad", "exp_avg_sq"), ("grad", "exp_avg")],
     "Prodigy": [("grad", "weight", "s", "p0")],
