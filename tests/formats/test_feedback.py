@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import hoststep
 from hoststep import State
@@ -106,14 +107,22 @@ def test_every_rule_goes_about_as_far_as_in_fp32(entry):
     assert int8 == pytest.approx(wanted, rel=0.2)
 
 
-def test_a_checkpoint_with_coarse_codes_loads_and_is_refined():
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_checkpoint_with_coarse_codes_loads_and_is_refined(distributed, tmp_path):
     """Release 25340e8 wrote it, and then took a step from zero with a gradient of ones."""
     released = torch.load(Path(__file__).with_name("adadelta-int8-25340e8.pt"))
     assert released["checkpoint"]["state"][0]["square_avg_codes"].dtype is torch.uint8
     weight = torch.zeros(2, 128, requires_grad=True)
     optimizer = hoststep.Adadelta([weight], state_dtype=INT8)
-    optimizer.load_state_dict(released["checkpoint"])
-    weight.grad = torch.ones_like(weight)
+    weight.grad, checkpoint = torch.zeros_like(weight), released["checkpoint"]
+    if distributed:  # It copies into the tensors of live state, and so casts the codes.
+        dcp.save(checkpoint["state"][0], checkpoint_id=tmp_path)
+        optimizer.step()
+        checkpoint = optimizer.state_dict()
+        dcp.load(checkpoint["state"][0], checkpoint_id=tmp_path)
+    optimizer.load_state_dict(checkpoint)
+    weight.grad.fill_(1)
     optimizer.step()
     assert optimizer.state[weight]["square_avg_codes"].dtype is torch.float16
     torch.testing.assert_close(weight.detach(), released["next"], rtol=2**-8, atol=0)
