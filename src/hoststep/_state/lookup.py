@@ -266,9 +266,10 @@ def find_residual(param: Tensor, state: Mapping[str, Any], buffer: Buffer) -> Te
 
 def find_average(param: Tensor, state: Mapping[str, Any]) -> Tensor | None:
     """None until the weight has taken a step, since the average starts from the weight of then."""
-    if getattr(state.get(AVERAGE), "shape", None) != param.shape or is_unstarted(state):
+    average = state.get(AVERAGE)  # A lazy module's weight has none, and no shape either.
+    if not isinstance(average, Tensor) or average.shape != param.shape or is_unstarted(state):
         return None
-    borrowed.settle([state[AVERAGE]])
+    borrowed.settle([average])
     return find_shaped(state, AVERAGE, tuple(param.shape))
 
 
