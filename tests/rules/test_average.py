@@ -418,6 +418,15 @@ def test_a_weight_freed_inside_the_block_raises_once_the_others_are_back():
     assert bits(other) == own
 
 
+def test_a_lazy_module_that_has_not_run_has_no_average():
+    layer, optimizer = stepped_layer()
+    model = nn.ModuleList([layer, nn.LazyBatchNorm1d()])
+    optimizer.add_param_group({"params": model[1].parameters()})
+    optimizer.step()
+    with optimizer.ema_applied(model):
+        assert layer.weight == 0.75
+
+
 def test_the_model_must_be_a_module():
     layer, optimizer = stepped_layer()
     with refused(optimizer, "takes the model itself"):
