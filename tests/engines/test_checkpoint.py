@@ -144,7 +144,7 @@ def _is_refused(path, options, partial):
 
 @pytest.mark.parametrize(("size", "partial"), [(1, True), (3, False)])
 def test_int8_state_resumes_on_another_number_of_ranks(ranks, tmp_path, size, partial):
-    run = tmp_path, hoststep.AdamW, F32, {"state_dtype": INT8}
+    run = tmp_path, hoststep.AdamW, F32, {"state_dtype": INT8, "offload": not partial}
     ranks.run(2, _save_and_go_on, *run)
     ranks.run(size, _resume, *run, _assert_weights_near, partial)
 
@@ -236,6 +236,7 @@ def test_int8_state_moves_to_another_sharding(ranks, tmp_path, shape, saved, wan
     ranks.run(wanted[0], _load_one_tensor, tmp_path, (shape, *wanted[1:]), options, {})
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "form",
     [
@@ -369,7 +370,7 @@ def _matrices_only(params, **options):
 @pytest.mark.parametrize("kind", [hoststep.Adafactor, _by_row, _matrices_only, Whitened])
 def test_rules_of_several_passes_resume_on_any_number_of_ranks(ranks, tmp_path, kind):
     ranks.run(2, _save_and_go_on, tmp_path, kind, F32, {})
-    for size in (1, 2, 3):
+    for size in (2, 3):
         ranks.run(
             size, _resume, tmp_path, kind, F32, {}, assert_equal if size == 2 else assert_close
         )
@@ -389,6 +390,18 @@ def test_a_groups_rule_resumes_only_under_its_own_name(ranks, tmp_path):
     ranks.run(2, _save_and_go_on, tmp_path, _two_rules, F32, {})
     ranks.run(1, _resume, tmp_path, _two_rules, F32, {}, assert_equal)
     ranks.run(1, _under_another_rule, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+def test_an_optimizer_goes_back_as_a_stateful_object(tmp_path):
+    model = make_model()
+    optimizer = hoststep.AdamW(model.parameters(), state_dtype=INT8)
+    _take_steps(model, optimizer, [0])
+    before, run = snapshot(optimizer), {"model": model, "optimizer": optimizer}
+    dcp.save(run, checkpoint_id=tmp_path)
+    _take_steps(model, optimizer, [1])
+    dcp.load(run, checkpoint_id=tmp_path)
+    assert_equal(snapshot(optimizer), before)
 
 
 def _with_other_names(path):

@@ -159,10 +159,14 @@ def claim_states(
         popped = [unclaimed.pop(spelling, None) for spelling in spellings]
         found = [saved for saved in popped if saved is not None]
         with Naming(f"{_REFUSAL}: {name}"):
+            for saved in found:
+                if not isinstance(saved, Mapping):
+                    raise TypeError(f"its state must be a dict, not {type(saved).__name__}")
             if len(found) > 1:
-                raise ValueError(f"it has state under both {index} and '{index}'")
-            if found and not isinstance(found[0], Mapping):
-                raise TypeError(f"its state must be a dict, not {type(found[0]).__name__}")
+                # torch.distributed.checkpoint puts what is no tensor under the key as text.
+                if any(isinstance(value, Tensor) for value in found[1].values()):
+                    raise ValueError(f"it has state under both {index} and '{index}'")
+                found = [{**found[0], **found[1]}]
         claimed += [Saved(group, param, saved, name) for saved in found if saved]
     return claimed, unclaimed
 
