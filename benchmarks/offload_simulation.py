@@ -10,7 +10,7 @@ import re
 import statistics
 import threading
 import time
-from functools import partial
+from functools import cached_property, partial
 from unittest import mock
 
 import torch
@@ -142,11 +142,6 @@ class Simulation:
         self.params = [values[: s.numel()].view(s).clone().requires_grad_() for s in shapes]
         self.grads = [param.detach().clone() for param in self.params]
         self.size = sum(param.nbytes for param in self.params)
-        twins = [param.detach().clone() for param in self.params]
-        for twin, grad in zip(twins, self.grads, strict=True):
-            twin.grad = grad
-        self.plain = hoststep.AdamW(twins, max_grad_norm=max_grad_norm)
-        self.plain.step()
         with (
             mock.patch.object(device, "Device", lambda _: self.device),
             mock.patch.object(staging, "Staging", lambda _: self.staging),
@@ -162,6 +157,16 @@ class Simulation:
                 slot.row.span = 0, 0
                 self.resident_size += slot.weight.nbytes
 
+    @cached_property
+    def plain(self):
+        """An optimizer without offload, over copies of the weights."""
+        twins = [param.detach().clone() for param in self.params]
+        for twin, grad in zip(twins, self.grads, strict=True):
+            twin.grad = grad
+        optimizer = hoststep.AdamW(twins, max_grad_norm=self.offloaded.defaults["max_grad_norm"])
+        optimizer.step()
+        return optimizer
+
     def backward(self, seconds=0.0):
         """Returns the moment at which it would end if nothing held the device up."""
         self.staging.gradient_version += 1
@@ -176,8 +181,8 @@ class Simulation:
 
     def update_seconds(self):
         """The update stage alone: the same kernels, in one launch."""
-        start = time.perf_counter()
-        self.plain.step()
+        optimizer, start = self.plain, time.perf_counter()
+        optimizer.step()
         return time.perf_counter() - start
 
     def step_seconds(self, stale):
