@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import math
 import numbers
 from types import SimpleNamespace
@@ -34,7 +35,7 @@ def made(body, states=STATES):
     scope |= {"same": hoststep.torch_call(lambda x, *_: x.clone())}
     scope |= {"narrow": hoststep.torch_call(torch.Tensor.bfloat16)}
     scope |= {"bytes_of": hoststep.torch_call(lambda x: torch.ones(x.shape) * x.itemsize)}
-    scope["numpy"] = numpy
+    scope |= {"numpy": numpy, "by_type": functools.singledispatch(helper)}
     lines = body.replace("\n", "\n    ")
     options = "lr=0.5, n=3, f=helper, root=math.sqrt, pair=(1, 2.0), no=None"
     exec(f"def Rule(w, g, s, *, {options}):\n    {lines}", scope)
@@ -101,6 +102,8 @@ REFUSED = [
     ("match n:\n    case int(): return g\nreturn w", "cannot tell an int from a float"),
     ("return g * (kept.root is math.sqrt)", "cannot tell sqrt.*write =="),
     ("return g * (float is kept.kind)", "cannot tell float.*write =="),
+    ("match g:\n    case torch.Tensor(): return g\nreturn w", "`case`.*write isinstance"),
+    ("return by_type(g)", "singledispatch.*write isinstance"),
     ("return g * ~(lr > 0)", "write `not`"),
     ("try: return g.erfinv()\nexcept Exception: return g", "erfinv is not supported"),
     ("s.a.mul_(2)\ns.b = s.a\nreturn g", r"give one of them a clone\(\)"),

@@ -21,6 +21,8 @@ class Path:
     steps: list[Step] = field(default_factory=list)
     is_compared: bool = False
     """It is an operand of `is`."""
+    is_pattern: bool = False
+    """It is the class of a `case`."""
 
 
 @dataclass
@@ -108,6 +110,8 @@ def _scan(code: CodeType, known: frozenset[str], found: Reads) -> None:
         elif token.opname == "STORE_GLOBAL":
             found.written_globals.add(token.argval)
             found.paths.append(Path("global", token.argval))
+        elif token.opname == "MATCH_CLASS" and isinstance(kind := tokens[place - 2], Path):
+            kind.is_pattern = True
         elif token.opname == "IS_OP":
             _note_identity_test(found, *tokens[place - 2 : place])
     for inner in code.co_consts:

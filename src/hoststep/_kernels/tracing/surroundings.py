@@ -185,7 +185,9 @@ class Surroundings:
         self._left += [function, owner]
 
     def _visit_function(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
-        if self._is_followed(function):
+        if home_of(function) == "functools" and hasattr(function, "registry"):
+            self.problems.append("singledispatch cannot see a value's type; write isinstance")
+        elif self._is_followed(function):
             for name in "__defaults__", "__kwdefaults__":
                 self._left.append(self._read(getattr, function, name))
             self._scan(function, arguments)
@@ -219,7 +221,7 @@ class Surroundings:
             if is_own or path.name in arguments or isinstance(end, FunctionType):
                 self._left.append(end)
             if is_own:
-                self._check_identity_test(path, end, reads)
+                self._check_type_test(path, end, reads)
         for name, dots in reads.imports if is_own else ():
             with contextlib.suppress(ImportError):
                 name = importlib.util.resolve_name(
@@ -229,7 +231,9 @@ class Surroundings:
                 if name == "random":
                     self._left.append(random.random)
 
-    def _check_identity_test(self, path: Path, end: Any, reads: Reads) -> None:
+    def _check_type_test(self, path: Path, end: Any, reads: Reads) -> None:
+        if path.is_pattern and end is torch.Tensor:
+            self.problems.append("`case` cannot see that a value is a tensor; write isinstance")
         is_a_type = (end is int or end is float) and reads.has_global("type")
         if path.is_compared and stand_in(end) is not end and not is_a_type:
             self.problems.append(f"`is` cannot tell {end.__name__} from its traced form; write ==")
