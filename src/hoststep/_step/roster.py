@@ -67,7 +67,7 @@ class Roster:
         self.budget: Budget = earlier.budget if earlier else Budget()
         self._table: Table[ParameterSlot] | None = None
         self._target = ""
-        self._outside: dict[Rule, tuple[int, ...]] = {}
+        self._outside: dict[Rule, int] = {}
         """The rules that read values from outside, and what those were."""
         self.whole: dict[str, Any] = {}
         """The first group's options, for those that are of the whole optimizer."""
