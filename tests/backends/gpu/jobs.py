@@ -9,11 +9,6 @@ from hoststep._backends import Row, Strides, Work, launch
 from tests.backends.catalogue import assert_same_bits
 
 
-def spread(*shape):
-    """Of so many sizes that any other order of adding gives other bits."""
-    return torch.randn(shape) * 2.0 ** torch.randint(-20, 20, shape)
-
-
 def shifted(tensor, by=1):
     """A copy whose address is `by` elements past an aligned one."""
     whole = tensor.new_ones(tensor.numel() + by)

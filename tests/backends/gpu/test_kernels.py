@@ -18,7 +18,6 @@ from hoststep._ir import (
     Kernel,
     block_max,
     element_index,
-    line_max,
     line_sum,
     scalar,
     sqrt,
@@ -27,18 +26,20 @@ from hoststep._ir import (
     tensor_sum,
 )
 from tests.backends.catalogue import assert_same_bits
-from tests.backends.gpu.jobs import Job, assert_as_on_cpu, shifted, spread
+from tests.backends.cpu.reducing import (
+    LINES,
+    RESULTS,
+    SCALED_LINES,
+    SCALING,
+    SWITCH,
+    X,
+    Y,
+    by_line,
+    spread,
+)
+from tests.backends.gpu.jobs import Job, assert_as_on_cpu, shifted
 
-X, Y, ROWS, COLUMNS = (Buffer(name, torch.float32) for name in ("x", "y", "rows", "columns"))
 HALF = Buffer("half", torch.bfloat16)
-RESULTS = [Buffer(f"result {number}", torch.float64) for number in range(4)]
-SWITCH = Buffer("switch", torch.float32, uniform=True)
-SCALED = X.load() * ROWS.load() * COLUMNS.load()
-
-
-def by_line(buffers, term):
-    each = (reduce(term, along) for reduce in (line_sum, line_max) for along in ("width", "height"))
-    return Kernel("lines", [*buffers, *RESULTS], {}, dict(zip(RESULTS, each, strict=True)))
 
 
 def whole(buffers, term):
@@ -47,9 +48,7 @@ def whole(buffers, term):
     return Kernel("whole", [*buffers, *RESULTS], {}, dict(zip(RESULTS, each, strict=True)))
 
 
-LINES, WHOLE = by_line([X], X.load()), whole([X], X.load())
-SCALED_LINES = by_line([X, ROWS, COLUMNS], SCALED)
-SCALING = Kernel("scaling", [X, ROWS, COLUMNS], {X: SCALED})
+WHOLE = whole([X], X.load())
 _NARROWED = Nearest(torch.bfloat16).write("half", X.load() + element_index().to(F32), None)
 NARROWING = Kernel("narrowing", [X, HALF], _NARROWED | {X: Nearest(torch.bfloat16).read("half")})
 SIZES = [0, 1, 7, 16, BLOCK - 1, BLOCK, 0, 0, BLOCK + 1, TILE - 1, TILE + 9, 2 * CHUNK + 5, 0]

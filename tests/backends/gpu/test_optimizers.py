@@ -195,6 +195,17 @@ def test_two_gpus_and_the_cpu_under_one_norm(cuda):
     assert_as_on_cpu(cuda, run, devices=2)
 
 
+def test_state_split_between_the_gpu_and_the_host(cuda):
+    def run(device):
+        split = {"offload": True, "device_budget": 2600} if device.type == "cuda" else {}
+        training = Training(hoststep.AdamW, device, max_grad_norm=1.0, **split)
+        found = training.steps(3)
+        assert not split or all(training.optimizer.memory().values())
+        return found
+
+    assert_as_on_cpu(cuda, run)
+
+
 def test_transposed_weights_and_unaligned_gradients(cuda):
     def run(device):
         weights = [

@@ -14,9 +14,10 @@ from hoststep._cli import main
 from hoststep._cli.report.kernels import typical_kernels
 from hoststep._kernels import update_kernel
 from tests.backends.catalogue import SAMPLES
+from tests.backends.cpu.reducing import SCALED_LINES, SCALING
 from tests.backends.gpu.jobs import Job, assert_as_on_cpu
 from tests.backends.gpu.machines import simulated
-from tests.backends.gpu.test_kernels import NARROWING, SCALED_LINES, SCALING
+from tests.backends.gpu.test_kernels import NARROWING
 from tests.backends.gpu.toolkit import assemble
 
 GPUS = "sm_75", "sm_90", "sm_120"

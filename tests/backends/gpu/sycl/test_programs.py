@@ -10,7 +10,7 @@ from hoststep._backends.gpu.sycl.runtime import BUILD_OPTIONS, CpuDeviceRuntime,
 from hoststep._backends.gpu.sycl.spirv import spirv
 from hoststep._kernels import square_sum_kernel, update_kernel
 from tests.backends.catalogue import SAMPLES, every_kernel
-from tests.backends.gpu.test_kernels import LINES
+from tests.backends.cpu.reducing import LINES
 from tests.tools import needs_program
 
 WITHOUT_FLOAT64 = ["adamw", "adam-fp16-bf16", "adagrad-fp16-int8", "lion-fp16"]
