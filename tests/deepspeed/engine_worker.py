@@ -1,4 +1,4 @@
-"""One rank of the real DeepSpeed. It runs every case of a suite, and returns what it saw."""
+"""One rank of the real DeepSpeed. It runs a case when a test asks, and returns what it saw."""
 
 import os
 import sys
@@ -281,7 +281,10 @@ class Rank:
             yield f"refused {name}", partial(self.refused, 3, "nvme", kind)
 
 
-def run_suite(rank, ranks, suite, folder, environment):
+_cases = {}
+
+
+def start(rank, ranks, suite, folder, environment):
     os.environ.update(environment, DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", WORLD_SIZE=str(ranks))
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
@@ -297,12 +300,17 @@ def run_suite(rank, ranks, suite, folder, environment):
     deepspeed.init_distributed(
         "gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=ranks
     )
-    results = {}
-    for name, case in getattr(Rank(rank, ranks, folder), f"{suite}_cases")():
-        try:
-            results[name] = case()
-        except Exception:
-            results[name] = {"error": traceback.format_exc()}
+    _cases.update(getattr(Rank(rank, ranks, folder), f"{suite}_cases")())
+
+
+def run_case(rank, ranks, name):
+    """An error is a result, so that the ranks live on for the other cases."""
+    try:
+        return _cases[name]()
+    except Exception:
+        return {"error": traceback.format_exc()}
+
+
+def finish(rank, ranks):
     dist.barrier()
     dist.destroy_process_group()
-    return results

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, REFUSED, STEPS, UNIVERSAL, run_suite
-from tests.ranks import run_to_the_end
+from tests.deepspeed import engine_worker
+from tests.deepspeed.engine_worker import CLIENTS, CONFIGURED, REFUSED, STEPS, UNIVERSAL
+from tests.ranks import World
 from tests.tools import needs_libaio
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
@@ -16,38 +17,49 @@ RULES = {"AdamW": "Adam"}
 
 
 class Job:
-    """What the ranks of one launch saw."""
+    """The ranks of one launch. `job[case]` runs the case, and gives what each of them saw."""
 
     def __init__(self, suite, ranks, folder, **environment):
         if importlib.util.find_spec("deepspeed") is None:
             pytest.skip("needs deepspeed")
-        self.folder = folder
-        self._ranks = run_to_the_end(ranks, run_suite, suite, folder, environment, seconds=900)
+        self._world, self._seen = World(ranks), {}
+        self._world.run(engine_worker.start, suite, folder, environment, seconds=300)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._world.run(engine_worker.finish, last=True)
+        assert not any(self._world.close(120))
 
     def __getitem__(self, case):
-        for results in self._ranks:
-            assert "error" not in results[case], results[case]["error"]
-        return [results[case] for results in self._ranks]
+        if case not in self._seen:
+            self._seen[case] = self._world.run(engine_worker.run_case, case, seconds=600)
+        for seen in self._seen[case]:
+            assert "error" not in seen, seen["error"]
+        return self._seen[case]
 
 
 def without_compiler(ranks, tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
     (folder / "empty").mkdir()
     empty = dict.fromkeys(["PATH", "TORCH_EXTENSIONS_DIR", "CC", "CXX"], str(folder / "empty"))
-    return Job("cpu", ranks, folder, **empty)
+    with Job("cpu", ranks, folder, **empty) as job:
+        yield job
+    assert not list((folder / "empty").iterdir()), "something was compiled"
 
 
 @pytest.fixture(scope="module")
 def one_rank(tmp_path_factory):
-    return without_compiler(1, tmp_path_factory)
+    yield from without_compiler(1, tmp_path_factory)
 
 
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
-    return without_compiler(2, tmp_path_factory)
+    yield from without_compiler(2, tmp_path_factory)
 
 
-@pytest.fixture(params=["one_rank", "two_ranks"])
+@pytest.fixture(params=[pytest.param("one_rank", marks=pytest.mark.exhaustive), "two_ranks"])
 def job(request):
     return request.getfixturevalue(request.param)
 
@@ -57,7 +69,8 @@ def nvme(tmp_path_factory):
     """DeepSpeed compiles its own I/O op for this, which needs a compiler, ninja and libaio-dev."""
     needs_libaio()
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    return Job("nvme", 1, tmp_path_factory.mktemp("nvme"), PATH=path)
+    with Job("nvme", 1, tmp_path_factory.mktemp("nvme"), PATH=path) as job:
+        yield job
 
 
 def assert_trained(ranks, kernel="", rel=2e-5):
@@ -78,10 +91,6 @@ def assert_refused(ranks, *words):
 @pytest.mark.parametrize("name", CONFIGURED)
 def test_an_unchanged_config_runs_on_our_kernels(job, stage, name):
     assert_trained(job[f"configured {stage} {name}"], RULES.get(name, name))
-
-
-def test_nothing_was_compiled(job):
-    assert not list((job.folder / "empty").iterdir())
 
 
 @pytest.mark.parametrize("stage", [2, 3])
