@@ -72,6 +72,7 @@ def test_a_gpus_step_is_timed_from_idle_to_idle(monkeypatch):
     monkeypatch.setattr(race, "perf_counter", lambda: events.append("clock") or 0)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append("wait"))
     workload = Workload([], torch.float32, device=torch.device("cuda"))
+    workload.params = []
     race.Runner(workload, lambda: events.append("step"), "ours", warm_up_steps=1)
     assert events == ["wait", "clock", "step", "wait", "clock"]
 

@@ -326,7 +326,8 @@ def Normalised(weight, grad, state, *, lr=0.02):
     return weight - lr * state.mean * (agreeing + weight.norm() / weight.shape[0])
 
 
-RULES = {name: entry for name, entry in BY_NAME.items() if name not in [*OPTIMIZERS, "Muon"]}
+ONLY_FOR_MATRICES = "Muon", "Staged"
+RULES = {name: BY_NAME[name] for name in BY_NAME if name not in [*OPTIMIZERS, *ONLY_FOR_MATRICES]}
 RULES["Normalised"] = Normalised
 
 

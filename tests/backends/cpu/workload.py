@@ -68,7 +68,7 @@ def _random(buffer, length, finite, generator):
         values[places] = torch.tensor(specials, dtype=torch.float64)[places % len(specials)]
     if buffer.name == "grad_avg":  # Its square is taken from the mean square.
         return values * 2.0**-24
-    unsigned = buffer.per_block or buffer.name.endswith(_NEVER_NEGATIVE)
+    unsigned = buffer.per_block or buffer.name.removesuffix("_codes").endswith(_NEVER_NEGATIVE)
     return values.abs() if unsigned else values
 
 
