@@ -108,6 +108,7 @@ def test_adafactor_needs_no_temporary_of_a_weights_size():
     assert mebibytes["Adafactor"] < 16 < mebibytes["torch's Adafactor"]
 
 
+@pytest.mark.exhaustive
 def test_the_counts_of_a_cuda_step(script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", sys.path[:])
     script("cuda_counts.py", "gpu-lora", "--steps", "1")

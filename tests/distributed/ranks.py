@@ -13,7 +13,7 @@ import torch.distributed as dist
 import hoststep.distributed
 from tests.ranks import run_to_the_end
 
-each_size = pytest.mark.parametrize("ranks", [2, 3, 4])
+each_size = pytest.mark.parametrize("ranks", [2, 3, pytest.param(4, marks=pytest.mark.exhaustive)])
 # Before this, torch does not tell a group that it is being destroyed.
 has_shutdown = pytest.mark.skipif(
     not hasattr(dist.ProcessGroup, "shutdown"), reason="needs ProcessGroup.shutdown"

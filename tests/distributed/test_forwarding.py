@@ -7,6 +7,7 @@ import time
 import weakref
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -27,6 +28,7 @@ def gathers_and_scatters(me):
         assert share.item() == me.total * (me.rank + 1 + i)
 
 
+@pytest.mark.exhaustive
 def test_thousands_of_gathers_and_scatters():
     launch(gathers_and_scatters, 2)
 

@@ -39,6 +39,7 @@ def main(folder):
             trained(make, 2)
 
 
+@pytest.mark.exhaustive
 def test_rules_under_zero(tmp_path):
     pytest.importorskip("deepspeed")
     one_rank = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "DS_ACCELERATOR": "cpu"}

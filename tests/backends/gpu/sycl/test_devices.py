@@ -31,6 +31,7 @@ norm_row(torch.ones(2))
 """
 
 
+@pytest.mark.exhaustive
 def test_without_a_runtime_nothing_is_listed_and_the_error_names_one(dpctl):
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_A_RUNTIME],

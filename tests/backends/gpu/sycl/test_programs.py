@@ -59,6 +59,7 @@ def test_every_kernel_compiles_for_data_center_gpu_max(kernels, tmp_path):
     assert len(list(tmp_path.glob("*.bin"))) == len(kernels)
 
 
+@pytest.mark.exhaustive
 def test_only_kernels_that_need_float64_fail_on_a_gpu_without_it(tmp_path):
     narrow = [update_kernel(SAMPLES[name]) for name in WITHOUT_FLOAT64]
     wide = [update_kernel(SAMPLES[name]) for name in ("lamb", "adam-fp64", "adagrad-bf16")]
