@@ -33,6 +33,8 @@ def made(body, states=STATES):
     scope = {"torch": torch, "math": math, "numbers": numbers, "copy": copy, "helper": helper}
     scope |= {"kept": SimpleNamespace(f=helper, root=math.sqrt, asking=Asking(), kind=float)}
     scope |= {"same": hoststep.torch_call(lambda x, *_: x.clone())}
+    scope |= {"itself": hoststep.torch_call(lambda x, *_: x)}
+    scope |= {"twice": hoststep.torch_call(lambda x: (x + 1,) * 2, results=2)}
     scope |= {"narrow": hoststep.torch_call(torch.Tensor.bfloat16)}
     scope |= {"bytes_of": hoststep.torch_call(lambda x: torch.ones(x.shape) * x.itemsize)}
     scope |= {"numpy": numpy, "by_type": functools.singledispatch(helper)}
@@ -78,7 +80,14 @@ SAME = [
     "s.a = w\nw -= g\nreturn s.a + s.b",
     "s.a, s.b = s.b, s.a\ns.a += g\nreturn s.b.clone()",
     "s.a = s.b = s.a + g\nreturn s.a * s.b",
+    # State that is given a smaller shape.
+    "s.a = g.sum()\nreturn g * s.a.numel() + s.a.sum()",
+    "old, s.a = s.a, g.mean()\nreturn old * g + (old * g).sum()",
+    "s.a = x = g.sum()\nx *= 2\nreturn g * s.a",
     # Calls.
+    "x = same(g)\nx *= 2\nreturn x + g",
+    "x = itself(g, w)\nx *= 2\nreturn x + w",
+    "x = same(g)\nreturn w if x is None else x",
     "x = same(g)\nreturn x / x.numel() + torch.ones_like(x) * x.shape[0]",
     "return bytes_of(narrow(g).float()) + 10 * bytes_of(narrow(g)) + 100 * bytes_of(g > 0)",
     "x = g\nfor turn in range(4):\n    x = same(x + 1) if s.step > turn else x * 2\nreturn x",
@@ -109,6 +118,12 @@ REFUSED = [
     ("s.a.mul_(2)\ns.b = s.a\nreturn g", r"give one of them a clone\(\)"),
     ("return g if s.q is None else same(w, s.q)", "whether opaque state is None"),
     ("q = s.q\nreturn same(g, q) * (q != None)", "whether opaque state is None"),
+    ("return same(g, s.q) * isinstance(s.q, torch.Tensor)", "whether opaque state is None"),
+    ("return w if same(g) is None else g", "whether a call's result is None"),
+    ("x = same(g)\nif x is not None: s.q = x\nreturn g", "whether a call's result is None"),
+    ("return g * (g.__class__ is torch.Tensor)", r"write type\(x\)"),
+    ("x, s.a = s.a.sum(), g.mean()\nreturn g * x", "state.a is given a smaller shape"),
+    ("x, s.a = (s.a + 1).numel(), g.mean()\nreturn g * x", "state.a is given a smaller shape"),
     ("x = same(g)\nreturn same(x) * x.shape[0]", "cannot ask for that shape"),
     ("return same(g, {1, 2})", "a torch_call takes tensors"),
 ]
@@ -119,6 +134,31 @@ def test_or_it_raises(body, advice):
     states = STATES | {"q": State(opaque=True)} if "s.q" in body else STATES
     with pytest.raises(TypeError, match=advice):
         made(body, states)([weight([1.0])])
+
+
+@over(
+    "body",
+    "x = itself(g)\nx *= 2\nreturn x + g",
+    "x = itself(g)\ng *= 2\nreturn x + g",
+    "x = itself(itself(s.a))\nx += g\nreturn x",
+    "x, y = twice(g)\nx *= 2\nreturn x + y",
+    "s.a += g\ns.b = itself(s.a)\nreturn s.b.clone()",
+)
+def test_a_write_that_a_call_would_make_reach_two_tensors_is_refused(body):
+    optimizer = made(body)([param := weight([1.0], [3.0])])
+    with pytest.raises(ValueError, match="returned its own argument, or one tensor twice"):
+        optimizer.step()
+    assert param.item() == 1
+
+
+@over("other", "0", "s.b")
+def test_state_that_comes_into_use_starts_at_its_init(other):
+    kind = made(f"return w + {other} * 0 + 10 * (s.step == 1) + (0 if no is None else s.a + 1)")
+    optimizer = kind([param := weight([0.0], [1.0])])
+    optimizer.step()
+    optimizer.param_groups[0]["no"] = "now"
+    optimizer.step()
+    assert (param.item(), optimizer.state[param]["step"]) == (12, 2)
 
 
 class Plain(enum.Enum):

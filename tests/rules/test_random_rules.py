@@ -9,7 +9,7 @@ from tests.optim.catalogue import F32, F64, assert_near, over
 from tests.rules.model import Model
 from tests.rules.random_rules import Kind, random_rule
 
-MORE = (pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(10, 36))
+MORE = (pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (*range(10, 36), 48, 49))
 
 
 @pytest.mark.filterwarnings("ignore:a variable that Random reads from outside")

@@ -63,6 +63,8 @@ class Rule:
         """One for each set of objects in its options. It goes with the last optimizer to use it."""
         self._without_objects: Tracer | None = None
         self._changes = 0
+        self.left_unused: dict[int, frozenset[str]] = {}
+        """By the weight's dimensions: states that a flag or an outside value can bring into use."""
 
     @property
     def name(self) -> str:
@@ -109,6 +111,8 @@ class Rule:
             return tracer.trace((tuple((forms | dict.fromkeys(names, 0.0)).items()), ndim, type))
 
         general = with_zeros()
+        if not self.sealed and (unused := self.states.keys() - general.states):
+            self.left_unused[ndim] = self.left_unused.get(ndim, frozenset()).union(unused)
         if "switches" not in general.made:
             found = []
             for name in (name for name, form in forms.items() if form is NUMBER and general.uneven):

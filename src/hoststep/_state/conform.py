@@ -85,13 +85,15 @@ class _Conformer:
         used = storage.trace.states.keys() & self.declared.keys()
         # Opaque state may be None at any step.
         required = {name for name in used if self.declared[name].per != "opaque"}
-        begun = bool(present & used) or (counted and (storage.needs_count or not required))
+        late = storage.rule.left_unused.get(self.param.dim(), frozenset())
+        late = late if self.live else frozenset()
+        begun = bool(present & used) or (counted and (storage.needs_count or required <= late))
         made: StateDict = {"step": self._count(counted, begun)}
         for name in self.declared:
             if name in present:
                 made |= self._found(name)
             elif name in required:
-                if begun and name not in storage.optional:
+                if begun and name not in storage.optional | late:
                     raise lookup.missing(state, name)
                 made |= self._new(name) if self.live else {}
             elif name in used and (self.live or name in state):

@@ -89,6 +89,12 @@ def _argument(cursor: Cursor, argument: str | Value, dims: Any) -> Any:
     return found.clone() if is_state else found  # So that no call can write to the state.
 
 
+def _share_memory(*pair: Any) -> bool:
+    if not all(isinstance(x, Tensor) and x.layout is torch.strided and x.numel() for x in pair):
+        return False
+    return len({x.untyped_storage().data_ptr() for x in pair}) == 1
+
+
 def _invoke(cursors: Sequence[Cursor], arguments: Sequence[list[Any]]) -> list[tuple[Any, ...]]:
     """Each weight's results. Several weights come only for a function that takes a stack."""
     call, given = _call_of(cursors[0]).value.attr, arguments[0]
@@ -105,6 +111,13 @@ def _invoke(cursors: Sequence[Cursor], arguments: Sequence[list[Any]]) -> list[t
     results = (results,) if call.results is None else results
     if not isinstance(results, tuple | list) or len(results) != (call.results or 1):
         raise ValueError(f"{name} must return {call.results} results")
+    every = [*given, *results]
+    for site, first, second in {pair for c in cursors for pair in c.slot.storage.trace.apart}:
+        if site == call.site and _share_memory(every[first], every[second]):
+            raise ValueError(
+                f"{name} has returned its own argument, or one tensor twice, and the rule writes "
+                "to one of the two in place and reads the other; have it return x.clone()"
+            )
     stack = (len(cursors),) * call.batched
     for place, result in enumerate(results):
         if any(place == _place_of(value) for value in _call_of(cursors[0]).results):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
+import torch
 from torch import Tensor
 
 from hoststep._ir import BOOL, F64, Value, walk
@@ -14,8 +15,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Template = tuple[type, Any]
 """An argument's type, which tells 1 from True, and its value or its parts' templates."""
 
-SOMETHING = object()
-"""Opaque state in a trial of whether a rule minds its being None. To a call the two are alike."""
+SOMETHING = torch.empty(0, device="cpu")
+"""A tensor in a trial of whether a rule minds its being None. To a call the two are alike."""
 
 
 def _template(argument: Any, wanted: type, found: list[Any]) -> _Template:
@@ -68,13 +69,16 @@ class Call:
         return self.function(*args, **kwargs)
 
 
-def check_measured(run: Run, stored: Iterable[Value]) -> None:
+def check_results(run: Run, stored: Iterable[Value]) -> None:
     """`stored` are the new values of the weight, and of the state that is not opaque."""
-    if not run.measured:
+    if not run.results:
         return
     roots = list(stored)
     parts = walk([*roots, *(x for given in run.arguments.values() for x in given)])
     used = {*roots, *(x for part in parts if part.op != "result" for x in part.args)}
+    found = run.setting.found.results
+    for key, result in run.results.items():
+        found[key] = found.get(key, False) or result in used
     if not run.measured <= used:
         raise RuleError(
             "a torch_call's result may have any shape unless the rule computes with it, so the "
@@ -104,10 +108,15 @@ def _record(run: Run, call: Call, traced: list[Traced]) -> Any:
         x.value if x.value.op == "opaque" else x.read(run.type if x.dims else F64, in_kernel=True)
         for x in traced
     )
-    if call.results is None:
-        return Traced(run, value, run.all_dims)
-    results = (Value("result", run.type, (value,), place) for place in range(call.results))
-    return tuple(Traced(run, result, run.all_dims) for result in results)
+    parts = [Value("result", run.type, (value,), place) for place in range(call.results or 0)]
+    tensors, results = list(traced), []
+    for place, part in enumerate(parts or [value]):
+        run.results[call.site, place], result = part, Traced(run, part, run.all_dims)
+        for earlier, other in enumerate(tensors):
+            result.memory.link((call.site, earlier, len(tensors)), other.memory)
+        tensors.append(result)
+        results.append(run.setting.replaced.get((call.site, place), result))
+    return tuple(results) if parts else results[0]
 
 
 @overload
@@ -160,7 +169,7 @@ def torch_call(function: Any = None, *, results: int | None = None, batched: boo
         _template(arguments, Tensor, real)
         if batched and real:
             raise RuleError("a batched torch_call cannot stack a real tensor; have it read that")
-        dims, site = tuple(x.dims for x in traced), run.next_call()
+        dims, site = tuple(x.dims and x.counted_dims() for x in traced), run.next_call()
         return _record(run, Call(function, template, dims, results, batched, site), traced)
 
     return call

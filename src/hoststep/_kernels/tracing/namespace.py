@@ -6,9 +6,8 @@ from typing import Any, NoReturn
 
 from hoststep._ir import F64, Value, scalar
 from hoststep._kernels.state import ONE_NUMBER, State
-from hoststep._kernels.tracing.calls import SOMETHING
 from hoststep._kernels.tracing.operations import rounded_to_float32
-from hoststep._kernels.tracing.traced import ANY_SHAPE, RuleError, Run, Traced
+from hoststep._kernels.tracing.traced import ANY_SHAPE, Dims, RuleError, Run, Traced
 
 COUNT_BEFORE = scalar("state.step", F64)
 
@@ -17,7 +16,7 @@ def old_state(run: Run, name: str, declared: State) -> Traced:
     if declared.per in ONE_NUMBER:
         return Traced(run, scalar(f"state.{name}", F64), None)
     value = Value("opaque", run.type, attr=name) if declared.opaque else run.given(f"state.{name}")
-    return Traced(run, value, declared.dims(run.ndim))
+    return Traced(run, value, run.setting.shrunk.get(name, declared.dims(run.ndim)))
 
 
 def stored(traced: Traced, per: str) -> Value:
@@ -39,10 +38,9 @@ class Namespace:
                 f"state.{name} is not declared; write @hoststep.optimizer({name}=hoststep.State())"
             )
         if name not in self._touched:
-            declared, is_none = self._declared[name], self._run.setting.opaque_is_none
-            if declared.opaque and is_none is not None:
-                return None if is_none else SOMETHING
-            self._old[name] = self._touched[name] = old_state(self._run, name, declared)
+            if name in self._run.setting.replaced:
+                return self._run.setting.replaced[name]
+            self._old[name] = self._touched[name] = old_state(self._run, name, self._declared[name])
         return self._touched[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -50,23 +48,31 @@ class Namespace:
             raise RuleError("state.step counts by itself, from 1; leave this line out")
         old, per = getattr(self, name), self._declared[name].per
         if per == "opaque":
-            is_trial = self._run.setting.opaque_is_none is not None
-            if isinstance(value, Traced) or not is_trial:
-                self._touched[name] = _from_call(name, value)
+            if self._run.setting.replaced and not isinstance(value, Traced):  # The store must show.
+                value = Traced(self._run, Value("opaque", self._run.type, attr=""), Dims())
+            self._touched[name] = _from_call(name, value)
             return
         new = self._run.take(value)
-        fitted = old.clone().copy_(new)
+        fitted = _fitted(self, name, new)
         # As in Python, the state and the value that it is given become one tensor.
         if per in ONE_NUMBER:
             fitted = rounded_to_float32(fitted) if per == "tensor" else fitted
             self._touched[name] = new.viewed_as(fitted) if new.dtype == old.dtype else fitted
         else:
-            self._touched[name] = new if (new.dims, new.dtype) == (old.dims, old.dtype) else fitted
+            self._touched[name] = new
 
     def __getitem__(self, name: str) -> NoReturn:
         raise RuleError(f"state has attributes, not keys; write state.{name}")
 
     __setitem__ = __contains__ = lambda self, name, *_: self[name]
+
+
+def _fitted(state: Namespace, name: str, new: Traced) -> Traced:
+    """A copy of `new`, with the shape and the dtype that the state is stored in."""
+    declared = state._declared[name]
+    blank = old_state(state._run, name, declared)
+    blank.dims = None if declared.per in ONE_NUMBER else declared.dims(state._run.ndim)
+    return blank.copy_(new)
 
 
 def _from_call(name: str, value: Any) -> Traced:
@@ -80,16 +86,21 @@ def _from_call(name: str, value: Any) -> Traced:
 
 def new_states(state: Namespace) -> dict[str, Value]:
     """The value of each state that the rule has touched."""
-    values = {}
+    values, shrunk = {}, state._run.setting.found.shrunk
+    for name in written_in_place(state):  # The next step will write to what it now holds.
+        state._touched[name].memory.note_write()
     for name, new in state._touched.items():
         per = state._declared[name].per
-        values[name] = stored(_from_call(name, new) if per == "opaque" else new, per)
+        whole = _from_call(name, new) if per == "opaque" else _fitted(state, name, new)
+        if (dims := new.dims or Dims()) < (whole.dims or Dims()):
+            shrunk[name] = shrunk.get(name, dims) & dims
+        values[name] = stored(whole, per)
     return values
 
 
 def shared(state: Namespace) -> frozenset[str]:
     """The states that end the step as one tensor with another."""
-    memories = {name: id(new._views) for name, new in state._touched.items()}
+    memories = {name: id(new.memory) for name, new in state._touched.items()}
     counts = Counter(memories.values())
     return frozenset(name for name, memory in memories.items() if counts[memory] > 1)
 
@@ -99,5 +110,5 @@ def written_in_place(state: Namespace) -> frozenset[str]:
     return frozenset(
         name
         for name, now in state._old.items()
-        if now.value is not old_state(state._run, name, state._declared[name]).value
+        if now._value is not old_state(state._run, name, state._declared[name]).value
     )

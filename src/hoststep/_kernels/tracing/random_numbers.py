@@ -23,7 +23,7 @@ from hoststep._ir import (
 )
 from hoststep._ir.functions import log, short_sin
 from hoststep._kernels.noise import mix, noise_key
-from hoststep._kernels.tracing.traced import OPERATIONS, Dims, RuleError, Traced
+from hoststep._kernels.tracing.traced import OPERATIONS, RuleError, Traced
 
 _WORDS_A_CALL = 4
 
@@ -69,7 +69,7 @@ def _draw(
     name: str, input: Traced, *, dtype: Any = None, device: Any = None, memory_format: Any = None
 ) -> Traced:
     input.assume_shape()
-    run, dims = input.run, input.to(dtype).dims or Dims()
+    run, dims = input.run, input.to(dtype).counted_dims()
     if dims and dims != run.all_dims:
         raise RuleError(f"{name} takes a tensor of the weight's shape, or one with no dimensions")
     arguments = constant(next(run.draws), I32), element_index() if dims else constant(0, I32)

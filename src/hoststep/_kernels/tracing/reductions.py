@@ -26,7 +26,7 @@ def _size(input: Traced, dim: int | None = None) -> Any:
 def _numel(input: Traced) -> Any:
     input.run.reads_shape = True
     input.assume_shape()
-    return _count(input.run, input.dims or Dims())
+    return _count(input.run, input.counted_dims())
 
 
 def _count(run: Run, dims: Dims) -> Any:
@@ -36,7 +36,7 @@ def _count(run: Run, dims: Dims) -> Any:
 
 
 def _reduced_dims(input: Traced, dim: Dim, keepdim: bool) -> Dims:
-    run, dims = input.run, input.dims or Dims()
+    run, dims = input.run, input.counted_dims()
     listed = [dim] if isinstance(dim, int | Traced) else dim
     if not listed or not dims:
         return dims

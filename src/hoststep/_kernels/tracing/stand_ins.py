@@ -121,7 +121,7 @@ def _noting(lookup: Callable[..., Any], thing: Any, name: str, *default: Any) ->
         run.setting.attributes.add(name)
     if lookup is hasattr:
         return _asked(lambda real: hasattr(real, name), thing)
-    return lookup(thing, name, *default)
+    return _type(thing) if name == "__class__" else lookup(thing, name, *default)
 
 
 def _extreme(name: str, beats: Callable[[Any, Any], Any], *operands: Any, **how: Any) -> Any:

@@ -7,13 +7,15 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import attrgetter
 from types import CodeType
 from typing import Any
 
 from hoststep._ir import BOOL, F64, Value, constant, reachable, rewriter, select
 from hoststep._ir.interpreter import work_out
 from hoststep._kernels.state import State
-from hoststep._kernels.tracing.calls import check_measured
+from hoststep._kernels.tracing.aliases import Pair
+from hoststep._kernels.tracing.calls import check_results
 from hoststep._kernels.tracing.libraries import LIBRARY_FILES
 from hoststep._kernels.tracing.namespace import (
     COUNT_BEFORE,
@@ -64,6 +66,10 @@ class Trace:
     """The states that are declared nonnegative, but whose new value may be below zero."""
     sign_conditions: Mapping[str, Value] = field(default_factory=dict)
     """For each nonnegative state, the condition on the numbers under which it stays so."""
+    calls: tuple[Value, ...] = ()
+    """Every torch call that it makes, also those whose results it drops."""
+    apart: frozenset[Pair] = frozenset()
+    """The tensors of those calls that must not share memory."""
     made: dict[Any, Any] = field(default_factory=dict, init=False)
     """A cache for what is built from it. It may hold a user's objects, so no global cache may."""
 
@@ -95,7 +101,8 @@ class Trace:
         return guarded
 
     def computes_as(self, other: "Trace") -> bool:
-        return (self.roots, self.states, self.fault) == (other.roots, other.states, other.fault)
+        parts = attrgetter("roots", "states", "fault", "calls", "apart")
+        return bool(parts(self) == parts(other))
 
     @cached_property
     def roots(self) -> tuple[Value, ...]:
@@ -189,7 +196,7 @@ def trace(
                 raise RuleError(f"a rule must end with `return new_weight`, but it gave {result!r}")
             new_weight, states = stored(result, "element"), new_states(state)
             dense = (value for name, value in states.items() if not declared[name].opaque)
-            check_measured(run, [new_weight, *dense])
+            check_results(run, [new_weight, *dense])
             _raise_if_caught(run.refusals)
         except Exception as error:
             if isinstance(error, RuleError) or not _is_raised_on_purpose(error):
@@ -243,4 +250,6 @@ def trace(
         outcome.uneven,
         tuple(complete(value) for value in outcome.arguments if value.op == "total"),
         *check_signs(outcome.states_apart, declared, numbers),
+        tuple(complete(value) for value in outcome.arguments if value.op == "torch_call"),
+        frozenset(setting.found.apart),
     )

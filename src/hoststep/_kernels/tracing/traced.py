@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
@@ -14,6 +15,7 @@ import torch
 
 from hoststep._ir import BOOL, F64, Type, Value, constant, scalar, select
 from hoststep._kernels.state import all_dims
+from hoststep._kernels.tracing.aliases import Memory, Pair
 from hoststep._kernels.tracing.sites import Site, current_site
 
 Dims = frozenset[int]
@@ -80,6 +82,20 @@ def as_float(value: Value, type: Type) -> Value:
     return select(value, constant(1, type), 0.0) if value.type is BOOL else value.to(type)
 
 
+@dataclass
+class Findings:
+    """What the runs of one trace have noticed, on any path."""
+
+    apart: set[Pair] = field(default_factory=set)
+    """The tensors of torch calls that must not share memory."""
+    results: dict[Hashable, bool] = field(default_factory=dict)
+    """For each call's site and place, whether the rule computes with that result."""
+    shrunk: dict[str, Dims] = field(default_factory=dict)
+    """The states that end a step with fewer dimensions than they are declared with."""
+    shapes: list[Dims] = field(default_factory=list)
+    """Each shape that the rule has asked for, or that a sum, a call or a draw has met."""
+
+
 @dataclass(frozen=True)
 class Setting:
     """What all the runs of one trace share."""
@@ -89,10 +105,13 @@ class Setting:
     ndim: int
     tests_flags: bool = False
     """The rule has `is True` somewhere, so a comparison of numbers must give a real bool."""
-    opaque_is_none: bool | None = None
-    """For a trial of whether the rule minds, in which opaque state is None or a placeholder."""
     attributes: set[str] = field(default_factory=set)
     """Collects the names that the rule gives to getattr()."""
+    replaced: Mapping[Hashable, Any] = field(default_factory=dict)
+    """For a trial of whether the rule minds: what an opaque state or a call's result is."""
+    shrunk: Mapping[str, Dims] = field(default_factory=dict)
+    """For a trial too: the dimensions with which these states begin the step."""
+    found: Findings = field(default_factory=Findings)
 
 
 @dataclass
@@ -106,6 +125,8 @@ class Run:
     reads_shape: bool = False
     arguments: dict[Value, tuple[Value, ...]] = field(default_factory=dict)
     """Those of each torch call and total, by its placeholder."""
+    results: dict[Hashable, Value] = field(default_factory=dict)
+    """Those of its torch calls, by site and place."""
     measured: set[Value] = field(default_factory=set)
     """The results of torch calls whose shape the rule has asked for."""
     refusals: list[RuleError] = field(default_factory=list)
@@ -229,17 +250,36 @@ class Traced:
     def __init__(
         self, run: Run, value: Value, dims: Dims | None, is_immutable: bool = False
     ) -> None:
-        self.run, self.value, self.dims = run, value, dims
+        self.run, self._value, self.dims = run, value, dims
         self.is_immutable = is_immutable
         """`x += 1` then leaves other names for `x` alone, as with Python's numbers."""
-        self._views = [self]
-        """All that would share its memory, were they real tensors."""
+        self.memory = Memory([self])
+
+    @property
+    def value(self) -> Value:
+        self.run.setting.found.apart |= self.memory.doubts
+        return self._value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """isinstance() asks for it too, so only a rule's own question is refused."""
+        asker = sys._getframe(1)
+        package = asker.f_globals.get("__name__", "").partition(".")[0]
+        is_library = package in sys.stdlib_module_names or package in ("torch", "numpy")
+        if "__class__" in asker.f_code.co_names and not is_library:
+            raise RuleError("__class__ cannot see through a traced value; write type(x)")
+        return Traced
+
+    def counted_dims(self) -> Dims:
+        """Its dimensions, for an operation whose result depends on which it has."""
+        self.run.setting.found.shapes.append(dims := self.dims or Dims())
+        return dims
 
     def viewed_as(self, shown: Traced) -> Traced:
         """Makes `shown`, which is new, follow its writes in place, and the reverse."""
         if not self.is_immutable:
-            shown._views = self._views
-            self._views.append(shown)
+            shown.memory = self.memory
+            self.memory.views.append(shown)
         return shown
 
     def settled(self) -> Any:
@@ -298,8 +338,9 @@ class Traced:
 
     def copy_(self, source: Any) -> Traced:
         new = self.run.take(source).clone()
-        for view in self._views:
+        for view in self.memory.views:
             view._write(new)
+        self.memory.note_write()
         return self
 
     def _write(self, new: Traced) -> None:
@@ -309,10 +350,10 @@ class Traced:
                 "as in x.mean(-1, keepdim=True)"
             )
         dims = new.dims if self.dims is None else self.dims
-        if self.value.type is BOOL:
-            self.value = new.bool().read(BOOL, dims is not None)
+        if self._value.type is BOOL:
+            self._value = new.bool().read(BOOL, dims is not None)
         else:
-            self.value = new.read(self.run.type if dims else F64, dims is not None)
+            self._value = new.read(self.run.type if dims else F64, dims is not None)
         self.dims = dims
 
     fill_ = copy_
@@ -328,7 +369,7 @@ class Traced:
     def dtype(self) -> torch.dtype:
         """That of the arithmetic, whatever the weight is stored in."""
         wide = self.run.type is F64
-        return torch.bool if self.value.type is BOOL else torch.float64 if wide else torch.float32
+        return torch.bool if self._value.type is BOOL else torch.float64 if wide else torch.float32
 
     def assume_shape(self) -> None:
         """A call's result is known to have the weight's shape only if arithmetic uses it."""
@@ -339,10 +380,10 @@ class Traced:
     def shape(self) -> tuple[Any, ...]:
         self.run.reads_shape = True
         self.assume_shape()
-        if not self.dims:
+        if not (dims := self.counted_dims()):
             return ()
         sizes = range(self.run.ndim)
-        return tuple(self.run.number(f"weight.size{d}") if d in self.dims else 1 for d in sizes)
+        return tuple(self.run.number(f"weight.size{d}") if d in dims else 1 for d in sizes)
 
     @property
     def ndim(self) -> int:

@@ -3,16 +3,17 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
 from hoststep._ir import Type
 from hoststep._kernels.state import State
 from hoststep._kernels.tracing.adaptation import standing_in
+from hoststep._kernels.tracing.calls import SOMETHING
 from hoststep._kernels.tracing.surroundings import Surroundings
 from hoststep._kernels.tracing.trace import Trace, trace
-from hoststep._kernels.tracing.traced import RuleError, Setting
+from hoststep._kernels.tracing.traced import Findings, RuleError, Setting
 
 _TRACING = threading.RLock()
 _ATTEMPTS = 3
@@ -79,11 +80,12 @@ class Tracer:
             return self._checked(case).computes_as(self._traces[case])
         return False
 
-    def _run(self, case: Case, opaque_is_none: bool | None = None) -> Trace:
+    def _run(self, case: Case, **trial: Any) -> Trace:
+        """`trial` are further fields of the `Setting`."""
         forms, ndim, type = case
         functions = self.surroundings.functions
         tests_flags = any(reads.tests_flags for reads in functions.values())
-        setting = Setting(type, ndim, tests_flags, opaque_is_none, self._attributes)
+        setting = Setting(type, ndim, tests_flags, self._attributes, **trial)
         code = self._function.__code__
         with standing_in(functions):
             return trace(self._function, code, self._states, dict(forms), setting)
@@ -96,10 +98,11 @@ class Tracer:
         for _ in range(_ATTEMPTS):
             surroundings = self.surroundings = self._look_around()
             positions = surroundings.positions()
-            before, last = last, self._run(case)
+            before, last = last, self._run(case, found=(found := Findings()))
             if not (problem := self._problem(last.computes_as(before), positions)):
                 break
-        if problem or (problem := self._problem_with_opaque_state(case)):
+        problem = problem or self._problem_with_none(case, found)
+        if problem or (problem := self._problem_with_shapes(case, found)):
             raise mistake_in(self._function, problem)
         return last
 
@@ -122,14 +125,39 @@ class Tracer:
             )
         return next(iter(self.surroundings.problems), None)
 
-    def _problem_with_opaque_state(self, case: Case) -> str | None:
+    def _problem_with_none(self, case: Case, found: Findings) -> str | None:
         """Python lets no object answer `is None`, so this tries the rule both ways."""
-        if any(state.opaque for state in self._states.values()):
+
+        def tried(keys: Sequence[Hashable], value: Any) -> Trace | None:
             with contextlib.suppress(Exception):
-                if self._run(case, True).computes_as(self._run(case, False)):
-                    return None
+                return self._run(case, replaced=dict.fromkeys(keys, value))
+            return None
+
+        def differs(keys: Sequence[Hashable], without: Trace) -> bool:
+            return not ((other := tried(keys, SOMETHING)) and other.computes_as(without))
+
+        opaque = [name for name, state in self._states.items() if state.opaque]
+        if opaque and (not (without := tried(opaque, None)) or differs(opaque, without)):
             return (
                 "a rule cannot ask whether opaque state is None; ask inside the torch_call, or "
                 "write `if state.step == 1:`"
             )
+        # A step refuses None for the other results, and so does a function that fails on it.
+        passed_on = [key for key, is_used in found.results.items() if not is_used]
+        if passed_on and (without := tried(passed_on, None)) and differs(passed_on, without):
+            return "a rule cannot ask whether a call's result is None; ask inside a torch_call"
         return None
+
+    def _problem_with_shapes(self, case: Case, found: Findings) -> str | None:
+        """State is stored in its declared shape, so the next step must not notice a smaller one."""
+        if not found.shrunk:
+            return None
+        trial = Findings()
+        with contextlib.suppress(Exception):  # The shapes that it has met until then still count.
+            self._run(case, shrunk=found.shrunk, found=trial)
+        if trial.shapes == found.shapes[: len(trial.shapes)]:
+            return None
+        return (
+            f"state.{min(found.shrunk)} is given a smaller shape than it is declared with, which "
+            "changes a later sum, shape or call; write x.expand_as(weight), or change its `per`"
+        )
