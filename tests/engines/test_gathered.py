@@ -1,5 +1,7 @@
 """FSDP2 keeps weights gathered after a forward. The average and a rollback must reach them."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import hoststep
+from hoststep._step import in_backward
 from tests.engines.training import (
     BF16,
     assert_close,
@@ -120,3 +123,59 @@ def _idle_shards(options):
 @pytest.mark.parametrize("options", [{}, {"offload": True}], ids=str)
 def test_the_averages_of_shards_with_no_gradient_move_on(ranks, options):
     ranks.run(2, _idle_shards, options)
+
+
+class _Detaching(nn.Linear):
+    def forward(self, x, detached=False):
+        return x @ (self.weight.detach() if detached else self.weight)
+
+
+class _Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.unit = _Detaching(4, 4, bias=False), _Detaching(4, 4, bias=False)
+
+    def forward(self, x, differentiated):
+        x = self.first(x)
+        with torch.set_grad_enabled(differentiated):
+            earlier = self.unit(x, detached=True)
+        return self.unit(x + earlier).square().sum()
+
+
+def _twice(differentiated, in_block):
+    torch.manual_seed(0)
+    model = _Twice()
+    for unit in (model.first, model.unit, model):
+        fully_shard(unit, mesh=mesh())
+    optimizer = hoststep.SGD(model.parameters(), lr=0.5)
+    loss = model(torch.ones(2, 4), differentiated)
+    if in_block:
+        with mock.patch.object(in_backward, "BATCH_ELEMENTS", 1), optimizer.step_in_backward():
+            loss.backward()
+    else:
+        loss.backward()
+        optimizer.step()
+    return torch.cat([whole(param) for param in model.parameters()])
+
+
+def _a_unit_is_called_twice():
+    assert torch.equal(_twice(False, in_block=True), _twice(False, in_block=False))
+    # One weight alone waits for the next gradient, so backward still finds its old values.
+    assert torch.equal(_twice(True, in_block=True), _twice(True, in_block=False))
+    model = nn.Sequential(_Twice(), _Detaching(4, 4, bias=False))
+    for unit in (model[0].first, model[0].unit, model[1]):
+        fully_shard(unit, mesh=mesh())
+    optimizer = hoststep.SGD(model.parameters(), lr=0.5)
+    x = model[0].unit(model[0].first(torch.ones(2, 4)), detached=True)
+    loss = model[1](model[0].unit(x)).sum()
+    with (
+        mock.patch.object(in_backward, "BATCH_ELEMENTS", 1),
+        pytest.raises(RuntimeError, match="unit was called more than once"),
+        optimizer.step_in_backward(),
+    ):
+        loss.backward()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_step_in_backward_never_gathers_weights_that_it_has_updated(ranks, size):
+    ranks.run(size, _a_unit_is_called_twice)

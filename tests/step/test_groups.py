@@ -191,3 +191,21 @@ def test_auto_brings_home_what_fits_and_gives_it_back(resident, monkeypatch):
     assert stays == [0, 0, 10 * MIB, 4 * MIB]
     assert snapshot(optimizer) == resident
     assert all(optimizer.state[param] for param in parameters(optimizer))
+
+
+@over("options", {}, {"max_grad_norm": 1.0})
+def test_auto_settles_in_a_loop_that_only_steps_in_backward(options, monkeypatch):
+    params, plain = ten_weights(), hoststep.AdamW(ten_weights(), **options)
+    optimizer = hoststep.AdamW(params, offload=True, device_budget="auto", **options)
+    stays, peak = [0], 0
+    monkeypatch.setattr(budget, "memory_of", lambda _: (100 * MIB, peak))
+    for others in (80, 89, 95, 95):
+        peak = max(peak, others * MIB + stays[-1])
+        with optimizer.step_in_backward():
+            sum(param.square().sum() for param in params).backward()
+        sum(param.square().sum() for param in parameters(plain)).backward()
+        plain.step()
+        plain.zero_grad()
+        stays.append(optimizer.memory()["device"])
+    assert stays == [0, 0, 10 * MIB, 4 * MIB, 4 * MIB]
+    assert snapshot(optimizer) == snapshot(plain)

@@ -10,7 +10,7 @@ from torch import Tensor
 from hoststep._placement import shards
 
 
-def _fsdp_groups(weights: Iterable[Tensor]) -> Iterator[Any]:
+def fsdp_groups(weights: Iterable[Tensor]) -> Iterator[Any]:
     """FSDP2's groups that hold one of the weights. Nothing public leads from a weight to them."""
     sharded = {id(weight) for weight in weights if shards.is_sharded(weight)}
     registry = sys.modules.get("torch.distributed._composable_state")
@@ -30,13 +30,13 @@ def drop_copies(weights: Iterable[Tensor]) -> None:
     after a forward that has no backward.
     """
     torch.clear_autocast_cache()
-    for group in _fsdp_groups(weights):
+    for group in fsdp_groups(weights):
         group.wait_for_unshard()  # A prefetch may be under way.
         group.reshard()
 
 
 def follow_shards(weights: Iterable[Tensor]) -> None:
     """Tells FSDP2 that these weights have been given other memory."""
-    for group in _fsdp_groups(weights):
+    for group in fsdp_groups(weights):
         for param in group.fsdp_params:
             param.reset_sharded_param()

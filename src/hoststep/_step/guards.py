@@ -1,13 +1,13 @@
 """What the step inside backward puts in the way of code that would otherwise see half of a step."""
 
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from hoststep._placement import shards
+from hoststep._placement import copies, shards
 
 GRADIENT_IS_USED = (
     "step_in_backward() has already used this gradient, and it was wanted again. That happens "
@@ -19,6 +19,10 @@ _WEIGHT_IS_UPDATED = (
     "step_in_backward() has already used this weight's gradient to update it, and `{}` would meet "
     "the new values. Code that only looks at weights can go after the block. If checkpointing "
     "runs it again, pass use_reentrant=False, or else call backward() and then step()."
+)
+_UNIT_IS_UPDATED = (
+    "step_in_backward() has already updated this FSDP2 unit's weights, and backward needs them "
+    "again, as the unit was called more than once. Call backward() and then step()."
 )
 _VIEWS = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _HARMLESS = {
@@ -71,6 +75,19 @@ class UpdatedWeights:
 
     def __init__(self) -> None:
         self._kinds: dict[int, tuple[Tensor, Any]] = {}
+        self._units: list[Any] = []
+
+    def watch_units(self, params: Iterable[Tensor]) -> None:
+        """FSDP2 gathers through another tensor. Only a gather that it waits for is ever read."""
+
+        def refuse_if_updated(unit: Any, wait: Callable[[], None]) -> None:
+            if any(id(param.sharded_param) in self._kinds for param in unit.fsdp_params):
+                raise RuntimeError(_UNIT_IS_UPDATED)
+            wait()
+
+        for unit in dict.fromkeys(copies.fsdp_groups(params)):
+            self._units.append((unit, vars(unit).get("wait_for_unshard")))
+            unit.wait_for_unshard = partial(refuse_if_updated, unit, unit.wait_for_unshard)
 
     def add(self, params: Iterable[Tensor]) -> None:
         for param in params:
@@ -83,6 +100,11 @@ class UpdatedWeights:
         for tensor, kind in self._kinds.values():
             tensor.__class__ = kind
         self._kinds.clear()
+        while self._units:
+            unit, earlier = self._units.pop()  # Another optimizer's block may enclose this one.
+            del unit.wait_for_unshard
+            if earlier:
+                unit.wait_for_unshard = earlier
 
 
 class HiddenState(MutableMapping[Any, Any]):

@@ -90,6 +90,7 @@ class InBackward:
         trained = [param for param in self._params if param.requires_grad and is_trained(param)]
         self._last = _at_one_address(trained)
         self._hooks.add(trained)
+        self._updated.watch_units(trained)
         if offload := self._stepper.offload:
             slots = [slot for p in trained if (slot := self._slots[id(p)][0]).offloaded]
             offload.begin_block(
