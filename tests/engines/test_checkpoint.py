@@ -383,7 +383,7 @@ def _two_rules(params, rule=hoststep.AdamW, **options):
 
 def _under_another_rule(path):
     with pytest.raises(ValueError, match="saved by AdamW"):
-        load(*_build(_two_rules, F32, {"rule": "Lion"}), path)
+        load(*_build(_two_rules, F32, {"rule": "RAdam"}), path)
 
 
 def test_a_groups_rule_resumes_only_under_its_own_name(ranks, tmp_path):
@@ -476,3 +476,38 @@ def test_live_int8_state_is_not_taken_for_a_partial_load_after_a_rollback():
     before = snapshot(optimizer)
     optimizer.load_state_dict(optimizer.state_dict())
     assert_equal(snapshot(optimizer), before)
+
+
+def _another_rules_state(path, saver, loader):
+    model, optimizer = _build(saver, F32, {})
+    _take_steps(model, optimizer, [0])
+    save(model, optimizer, path)
+    model, optimizer = _build(loader, F32, {})
+    with pytest.raises(dcp.CheckpointException, match="another optimizer's"):
+        load(model, optimizer, path, partial=saver is not hoststep.AdamW)
+    assert not any(whole(state["exp_avg"]).any() for state in optimizer.state.values())
+
+
+@pytest.mark.parametrize(
+    ("size", "saver", "loader"),
+    [(2, hoststep.AdamW, hoststep.Lion), (1, torch.optim.NAdam, hoststep.Adam)],
+)
+def test_a_part_of_another_optimizers_state_is_refused(ranks, tmp_path, size, saver, loader):
+    ranks.run(size, _another_rules_state, tmp_path, saver, loader)
+
+
+def _a_large_count(path):
+    model, optimizer = _build(hoststep.AdamW, F32, {})
+    _take_steps(model, optimizer, [0])
+    for state in optimizer.state.values():
+        state["step"].fill_(2**24)
+    _take_steps(model, optimizer, [1])
+    save(model, optimizer, path)
+    model, optimizer = _build(hoststep.AdamW, F32, {})
+    load(model, optimizer, path)
+    _take_steps(model, optimizer, [2])
+    assert {state["step"].item() for state in optimizer.state.values()} == {2**24 + 2}
+
+
+def test_a_count_that_fp32_cannot_hold_resumes_exactly(ranks, tmp_path):
+    ranks.run(1, _a_large_count, tmp_path)

@@ -247,3 +247,21 @@ class TestBitsandbytes:
         theirs = train(getattr(bnb.optim, name)(random_weights(shapes=SHAPES), **options), [0])
         with refused(ours := kind(copies(parameters(theirs))), "bitsandbytes"):
             ours.load_state_dict(theirs.state_dict())
+
+
+@over("kind", ADAM, ADAMW, hoststep.RAdam)
+def test_timms_legacy_radam_is_refused_until_its_groups_say_how_it_decays(kind):
+    with refused(optimizer := kind([weight([0.9])]), "legacy RAdam"):
+        optimizer.load_state_dict(by_hand(STEPPED, weight_decay=0.1))
+    optimizer.load_state_dict(by_hand(STEPPED, weight_decay=0.1, decoupled_weight_decay=True))
+    assert optimizer.param_groups[0]["decoupled_weight_decay"]
+
+
+@over("warmup_steps", 0, 10)
+def test_the_papers_schedule_free_variant_is_refused(warmup_steps):
+    paper = pytest.importorskip("schedulefree.adamw_schedulefree_paper").AdamWScheduleFreePaper
+    theirs = paper(matrices(), warmup_steps=warmup_steps)
+    theirs.train()
+    saved = train(theirs, range(3)).state_dict()
+    with refused(optimizer := hoststep.AdamWScheduleFree(matrices()), "AdamWScheduleFreePaper"):
+        optimizer.load_state_dict(saved)

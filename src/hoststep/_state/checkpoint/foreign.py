@@ -76,6 +76,28 @@ def _is_a_relative(options: set[str], name: str) -> bool:
     return "caution" in options and name != "Lion"
 
 
+def _is_schedule_free_of_paper(group: Mapping[str, Any]) -> bool:
+    """That variant has the same keys, but folds the bias correction into the rate it reports."""
+    if not (group.keys() >= {"lr", "betas", "warmup_steps"} and (count := group.get("k"))):
+        return False
+    rate, reported = float(group["lr"]), float(group["scheduled_lr"])
+    rate *= min(1.0, count / group["warmup_steps"]) if group["warmup_steps"] else 1.0
+    folded = rate * math.sqrt(1 - group["betas"][1] ** count)
+    return math.isclose(reported, folded) and not math.isclose(reported, rate, rel_tol=1e-6)
+
+
+def refuse_legacy_radam(saved: Mapping[str, Any], rule: Rule) -> None:
+    """timm's has only Adam's four numbers for options, and its decay is decoupled."""
+    options = saved.keys() - {"params", "param_names", "initial_lr", "lr_scale", "buffer"}
+    is_bare = options == {"lr", "betas", "eps", "weight_decay"}
+    differs = rule.name in ("Adam", "AdamW") or (rule.name == "RAdam" and saved.get("weight_decay"))
+    if rule.sealed and is_bare and differs:
+        raise ValueError(
+            f"its options may be those of timm's legacy RAdam; if it is for {rule.name}, set "
+            "'decoupled_weight_decay' in its groups, to True for AdamW or for timm's RAdam"
+        )
+
+
 def translate_group(
     saved: Mapping[str, Any], live: Mapping[str, Any], rule: Rule, fixed: Mapping[str, Any]
 ) -> dict[str, Any]:
@@ -109,6 +131,8 @@ def translate_group(
             if not _are_alike(group[key], _HARMLESS_VALUES[key]):
                 raise ValueError(f"it was saved with {key}={group[key]!r}, which {rule.name} lacks")
             del group[key]
+    if name == "AdamWScheduleFree" and _is_schedule_free_of_paper(group):
+        raise ValueError("its scheduled_lr is that of another optimizer, AdamWScheduleFreePaper")
     if name and _is_a_relative({*saved, *group}, name):
         raise ValueError(f"its options are those of another optimizer than {rule.name}")
     return group

@@ -14,7 +14,7 @@ from hoststep._placement import shards
 from hoststep._placement.checks import Naming
 from hoststep._placement.uncompiled import uncompiled
 from hoststep._state import conversion, lookup, receivers
-from hoststep._state.checkpoint import notes, partial_loads
+from hoststep._state.checkpoint import notes, partial_loads, previews
 from hoststep._state.checkpoint.loading import STORAGE_OPTIONS, Groups, parameters
 from hoststep._state.tensors import BLOCK_LAYOUT_KEY, ORDINAL_KEY, RESIDUAL_KEY
 
@@ -68,7 +68,9 @@ def _saved_group(group: dict[str, Any], rule: Rule, states: Mapping[Any, Any]) -
 
 def _with_receivers(state: _State, rule: Rule, device: torch.device) -> _State:
     """State that has taken no step, ready for torch.distributed.checkpoint to load into."""
-    made = {}
+    made: dict[str, Any] = {}
+    if type(count := state["step"]) is Tensor:
+        made["step"] = previews.Count.of_rule(count, rule)
     for name, declared in rule.states.items():
         if isinstance(state.get(key := lookup.keys_of(name).scales), Tensor):
             made[key] = receivers.for_scales(state, key)
