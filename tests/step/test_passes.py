@@ -107,12 +107,16 @@ def test_a_batched_call_gets_equal_shapes_together():
     assert [param.unique().item() for param in params] == [0, -2, -4]
 
 
+def _interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
 def _raise():
     raise ArithmeticError("no")
 
 
 @over("options", {}, {"offload": True}, {"offload": True, "undo": True})
-@over("failure", _raise, lambda: signal.raise_signal(signal.SIGINT))
+@pytest.mark.parametrize("failure", [_raise, _interrupt])
 def test_a_failure_in_a_call_leaves_each_tensor_whole(failure, options, monkeypatch):
     monkeypatch.setattr(calls, "BATCH_ELEMENTS", 1)
     made = []
