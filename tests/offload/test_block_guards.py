@@ -233,3 +233,24 @@ def test_a_pinned_shards_gradient_is_not_read_before_its_copy_has_ended(monkeypa
     for pinned in (False, True):
         monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _, pinned=pinned: pinned)
         assert finished_gradient(shard, shard).tolist() == [7 * pinned] * 3
+
+
+def test_a_subclass_whose_own_step_would_be_left_out_is_refused():
+    class Clamping(hoststep.SGD):
+        def step(self):
+            super().step()
+            param.data.clamp_(min=0.75)
+
+    class Aware(Clamping):
+        @contextlib.contextmanager
+        def step_in_backward(self):
+            with super().step_in_backward():
+                yield
+            param.data.clamp_(min=0.75)
+
+    param = torch.ones(1, requires_grad=True)
+    with pytest.raises(RuntimeError, match="Clamping's own"), Clamping([param]).step_in_backward():
+        param.sum().backward()
+    with Aware([param], lr=0.5).step_in_backward():
+        param.sum().backward()
+    assert param.item() == 0.75

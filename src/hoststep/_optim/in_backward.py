@@ -20,6 +20,11 @@ _HELD_BACK = (
 )
 
 
+def _overrides(optimizer: BaseOptimizer, method: str) -> bool:
+    """Whether a user's subclass has its own."""
+    return not getattr(type(optimizer), method).__module__.startswith("hoststep.")
+
+
 class SteppingInBackward(BaseOptimizer):
     @contextlib.contextmanager
     def step_in_backward(self, *, loss_scale: float | Tensor = UNSCALED) -> Iterator[None]:
@@ -114,6 +119,11 @@ class SteppingInBackward(BaseOptimizer):
                 raise RuntimeError(
                     "a step pre-hook expects every gradient, and under step_in_backward() they "
                     "never exist together; remove it, or call backward() and then step()"
+                )
+            if not cause and _overrides(self, "step") and not _overrides(self, "step_in_backward"):
+                raise RuntimeError(
+                    f"step_in_backward() would leave out {type(self).__name__}'s own step(); "
+                    "override step_in_backward() too, or call backward() and then step()"
                 )
             step = None
             if not cause:
