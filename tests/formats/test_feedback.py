@@ -58,7 +58,7 @@ def _fine_states(entry, state_dtype=INT8):
         (Entry(Gains), INT8, {"mean"}),
         (Entry(Belief), INT8, set()),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_only_state_that_compounds_gets_finer_codes(entry, state_dtype, names):
     assert _fine_states(entry, state_dtype) == names

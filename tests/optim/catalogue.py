@@ -6,6 +6,7 @@ import io
 from collections.abc import Callable, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FunctionType
 
 import pytest
 import torch
@@ -121,7 +122,8 @@ FORMATS = {
 
 
 def _label(value):
-    return str(value).removeprefix("torch.")
+    """The same in every process, as xdist demands."""
+    return value.__name__ if isinstance(value, FunctionType) else str(value).removeprefix("torch.")
 
 
 def over(name, *values):

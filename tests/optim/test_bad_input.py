@@ -79,7 +79,7 @@ def test_bad_options_wherever_they_are_given(kind):
         ("skip_nonfinite", True),
         ("seed", 1),
         ("undo", True),
-        ("offload", True),
+        ("device_budget", 5),
     ],
 )
 def test_options_of_the_whole_optimizer_cannot_differ_by_group(name, value):

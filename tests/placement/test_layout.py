@@ -68,7 +68,8 @@ def test_dense_like_is_walked_as_a_plain_array(data, shape):
     assert sorted(offsets(shape, dense.stride())) == list(range(weight.numel()))
     assert memory_order(dense) == memory_order(weight)
     for lead in (weight, dense):
-        walk = plan_walk(ADD, tuple((t.dtype, t.shape, t.stride()) for t in (lead, dense)))
+        descriptions = tuple((t.dtype, t.shape, t.stride()) for t in (lead, dense))
+        walk = plan_walk(ADD, descriptions, tuple(lead.shape), memory_order(lead))
         assert walk.strides is None or (lead is weight and walk.strides.of_buffers[1] is None)
 
 
@@ -79,5 +80,5 @@ def test_dense_strides_are_torchs_memory_formats():
 
 
 def test_sizes_beyond_32_bits():
-    walk = plan_walk(ADD, ((torch.int32, (2**17, 2**17), (2**17, 1)),) * 2)
+    walk = plan_walk(ADD, ((torch.int32, (2**17, 2**17), (2**17, 1)),) * 2, (2**17, 2**17), (0, 1))
     assert walk == (2**34, None)

@@ -36,9 +36,11 @@ class _OnDevice:
 
     @torch.inference_mode(False)
     def resize(self, count: int) -> None:
+        self.count = -1  # In case of an interrupt.
         columns = self.outcome.new_zeros(len(norm_kernel().buffers), count)
-        self.sums, self._first, self.count = columns[:2], columns[2:, 0], count
+        self.sums, self._first = columns[:2], columns[2:, 0]
         self.address, self.row = columns.data_ptr(), bind(norm_kernel(), list(columns))
+        self.count = count
 
     def conclude(self, *scalars: float) -> None:
         self.row.scalars[0], self.row.scalars[1], self.row.scalars[2] = scalars
