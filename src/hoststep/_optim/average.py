@@ -12,9 +12,7 @@ from hoststep._optim.checkpoints import Checkpointing
 from hoststep._optim.lending import Loan
 from hoststep._placement import shards
 from hoststep._placement.checks import check_writable
-from hoststep._placement.copies import drop_copies
 from hoststep._placement.interrupts import Uninterrupted
-from hoststep._placement.uncompiled import uncompiled
 from hoststep._state import lookup
 from hoststep._state.tensors import StateDict
 
@@ -52,9 +50,6 @@ class Averaging(Checkpointing):
         states = (state for state in self.state.values() if isinstance(state, dict))
         if all(decay is None for decay in decays) and not any(AVERAGE in state for state in states):
             raise RuntimeError("there is no average of the weights; pass ema_decay to keep one")
-
-    def _weights(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
 
     @contextlib.contextmanager
     def ema_applied(self, model: nn.Module | None = None) -> Iterator[None]:
@@ -112,10 +107,3 @@ class Averaging(Checkpointing):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self._with_own_weights("loading a checkpoint"):
             super().load_state_dict(state_dict)
-
-    @uncompiled
-    def rollback(self) -> None:
-        with self._lock:
-            self._refuse_under_average("rollback()")
-            drop_copies(self._weights())
-            super().rollback()

@@ -22,6 +22,7 @@ from hoststep._options import (
     read_loss_scale,
 )
 from hoststep._placement.checks import Naming
+from hoststep._placement.copies import drop_copies
 from hoststep._placement.uncompiled import uncompiled
 from hoststep._state import lookup
 from hoststep._state.conform import conformed
@@ -98,6 +99,10 @@ class BaseOptimizer(Optimizer):
     @state.setter
     def state(self, states: Any) -> None:
         vars(self)["state"] = states
+
+    @staticmethod
+    def _check_group(group: Mapping[str, Any]) -> None:
+        """Raises if a new group with this class's rule has options that do not suit its weights."""
 
     def _class_of(self, group: Mapping[str, Any]) -> type["BaseOptimizer"]:
         """The class whose rule a param group follows."""
@@ -220,7 +225,11 @@ class BaseOptimizer(Optimizer):
         """Puts weights, state and step counts back, bit for bit, as before the last step."""
         with self._lock:
             self._refuse_under_average("rollback()")
+            drop_copies(self._weights())
             self._stepper.roll_back(self.state)
+
+    def _weights(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
     def _each(self, visit: Callable[[Tensor, StateDict, Mapping[str, Any]], Any]) -> list[Any]:
         """Visits each parameter, with its state and its options."""

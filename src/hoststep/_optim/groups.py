@@ -77,14 +77,17 @@ def completed(
         group.setdefault(name, running.get(name, start) if per == "optimizer" else start)
     if options["ema_warmup"]:
         group.setdefault(AVERAGED_STEPS, first.get(AVERAGED_STEPS, 0.0))
-    _split_off_names(group)
+    _list_params(group)
+    kind._check_group(group)
     _try_rule(rule, group, options)
     return group
 
 
-def _split_off_names(group: dict[str, Any]) -> None:
-    """torch does this itself only from 2.6 on."""
-    if not isinstance(group["params"], Tensor | set):
+def _list_params(group: dict[str, Any]) -> None:
+    """torch splits off names only from 2.6 on. It refuses a set itself."""
+    if isinstance(group["params"], Tensor):
+        group["params"] = [group["params"]]
+    elif not isinstance(group["params"], set):
         group["params"] = given = list(group["params"])
         if given and all(isinstance(pair, tuple) for pair in given):
             group["param_names"], group["params"] = map(list, zip(*given, strict=True))
@@ -92,8 +95,8 @@ def _split_off_names(group: dict[str, Any]) -> None:
 
 def _try_rule(rule: Rule, group: dict[str, Any], options: Mapping[str, Any]) -> None:
     """So that a mistake in the rule, or options that it refuses, show before training."""
-    params = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
-    trained = (p for p in params if isinstance(p, Tensor) and p.requires_grad and is_trained(p))
+    tensors = (param for param in group["params"] if isinstance(param, Tensor))
+    trained = (param for param in tensors if param.requires_grad and is_trained(param))
     for param in {param.dim(): param for param in trained}.values():
         trace = storage_for(param, rule, options).guarded
         try:

@@ -1,6 +1,7 @@
 """Prodigy."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,11 +49,9 @@ _LIMITS: dict[str, Reader] = {
 
 
 class _ChecksShards(HostOptimizer):
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        group = self.param_groups[-1]
+    @staticmethod
+    def _check_group(group: Mapping[str, Any]) -> None:
         if group.get("fsdp_in_use") and not all(map(shards.is_sharded, group["params"])):
-            self.param_groups.pop()
             raise ValueError(
                 "Invalid fsdp_in_use=True: Prodigy sums over ranks only for DTensors, as FSDP2's "
                 "fully_shard makes them, and these weights are plain tensors"
