@@ -1,14 +1,18 @@
 """Every rule gives the result of whole tensors, however they are divided among ranks."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hoststep
 from hoststep import State
+from hoststep._step.norm import Norm
 from tests.engines.training import mesh, whole
 
 CALLS = []
@@ -136,6 +140,68 @@ def _one_rank_has_no_gradient(name):
 @pytest.mark.parametrize("name", ["Adafactor", "Muon", "Mixing"])
 def test_a_shard_with_no_gradient_counts_as_zeros(ranks, name):
     ranks.run(2, _one_rank_has_no_gradient, name)
+
+
+@hoststep.optimizer(steps=State(per="group"))
+def Counting(weight, grad, state):
+    state.steps = state.steps + 1
+    return weight - grad / grad.norm()
+
+
+def _no_rank_has_a_gradient():
+    parts = [torch.nn.Parameter(_divided(torch.ones(4), "rows")) for _ in range(2)]
+    counting = Counting([{"params": [part]} for part in parts])
+    skipping = hoststep.Lamb(parts, skip_nonfinite=True)
+    for part in parts:
+        part.grad = torch.ones_like(part)
+    skipping.step()
+    parts[1].grad = None
+    counting.step()
+    assert [group["steps"] for group in counting.param_groups] == [1, 0]
+    parts[0].grad *= torch.inf
+    with mock.patch.object(Norm, "is_on_host", lambda _: False):  # As on a GPU.
+        skipping.step()
+    assert [skipping.state[part]["step"] for part in parts] == [1, 1]
+
+
+def test_a_weight_with_no_gradient_on_any_rank_changes_no_count(ranks):
+    ranks.run(2, _no_rank_has_a_gradient)
+
+
+def _in_a_medley(name):
+    """Rank 1 is outside one mesh, and has its own budget and order in memory."""
+    rank, pair, alone = dist.get_rank(), mesh(2), DeviceMesh("cpu", [0])
+    places = [(pair, Shard(0)), None, (mesh(1, 2), Replicate(), Shard(1)), (pair, Replicate())]
+
+    def placed(tensor, place):
+        if place is None:
+            return tensor.clone()
+        return distribute_tensor(tensor.clone(), place[0], place[1:], src_data_rank=None)
+
+    for layout in places, [(alone, Shard(0)), None]:
+        wholes = [torch.randn(5, 6) for _ in layout]
+        parts = list(map(placed, wholes, layout))
+        if rank and layout is places:
+            parts[0]._local_tensor = parts[0]._local_tensor.T.contiguous().T
+        single = RULES[name](wholes, undo=True)
+        parts = [part.requires_grad_() for part in parts]
+        sharded = RULES[name](parts, undo=True, offload=True, device_budget=rank * 10**6)
+        for step in range(3):
+            for one, part, place in zip(wholes, parts, layout, strict=True):
+                one.grad = torch.randn(one.shape)
+                part.grad = placed(one.grad, place)
+            for optimizer in single, sharded:
+                optimizer.step()
+                if step == 1:
+                    optimizer.rollback()
+        assert [sharded.state[part]["step"] for part in parts] == [2] * len(parts)
+        if layout is places or not rank:
+            _assert_close(parts, wholes)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon", "Mixing"])
+def test_ranks_that_differ_and_a_rank_outside_the_mesh(ranks, name):
+    ranks.run(2, _in_a_medley, name)
 
 
 def _calls_once(division):

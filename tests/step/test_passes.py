@@ -249,3 +249,38 @@ def test_a_maximum_keeps_a_nan():
     param = weight(torch.ones(2, 3), [[1, math.nan, 1], [1, 2, 3]])
     Reducing([param], dims="1").step()
     assert param.isnan().tolist() == [[True] * 3, [False] * 3]
+
+
+@hoststep.torch_call(results=2)
+def _with_a_kibibyte(grad, _):
+    return grad, torch.ones(256)
+
+
+@hoststep.optimizer(kept=State(opaque=True))
+def Hoarding(weight, grad, state):
+    grad, state.kept = _with_a_kibibyte(grad, state.kept)
+    return weight - grad
+
+
+def test_a_budget_holds_for_state_that_it_could_not_foresee():
+    budget = {"offload": True, "device_budget": 1024}
+    hoarding = train(Hoarding(random_weights(shapes=[(2,)] * 3), **budget), range(2))
+    assert hoarding.memory() == {"device": 1024, "host": 2048}
+
+    frozen, other = torch.ones(64), weight([1.0] * 128, 1)
+    adam = hoststep.Adam([{"params": [frozen], "offload": False}, {"params": [other]}], **budget)
+    adam.step()
+    assert adam.memory() == {"device": 1024, "host": 0}
+    frozen.requires_grad_()
+    assert train(adam, [1]).memory() == {"device": 512, "host": 1024}
+    frozen.data, frozen.grad = frozen.data.double(), None
+    other.data, other.grad = other.data.double(), None
+    assert train(adam, [2]).memory() == {"device": 1024, "host": 2048}
+
+
+def test_a_groups_rule_checks_its_weights_as_its_own_class_would():
+    optimizer = hoststep.SGD([weight([1.0])])
+    group = {"params": weight([1.0]), "rule": hoststep.Prodigy, "fsdp_in_use": True}
+    with pytest.raises(ValueError, match="only for DTensors"):
+        optimizer.add_param_group(group)
+    assert len(optimizer.param_groups) == 1

@@ -152,6 +152,11 @@ class Schedule:
     def combines(self) -> bool:
         return any(isinstance(each, Combine) for each in self.passes)
 
+    @property
+    def needs_host(self) -> bool:
+        """Python or torch sees its values, so they cannot be those of a step that is skipped."""
+        return bool(self.calls or self.opaque or self.alone_from)
+
     @cached_property
     def alone_from(self) -> int:
         """The pass after the last one that involves all weights."""
@@ -159,7 +164,7 @@ class Schedule:
         return max((place + 1 for place, found in enumerate(together) if found), default=0)
 
     @cached_property
-    def turns(self) -> tuple["Turn", ...]:
+    def turns(self) -> tuple[Turn, ...]:
         def turn_of(place: int, each: Pass) -> Turn:
             if isinstance(each, Combine):
                 return Turn.RANKS if each.over_ranks else Turn.WEIGHTS

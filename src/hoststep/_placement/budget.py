@@ -83,8 +83,8 @@ class Budget:
     def _taken(self, device: torch.device) -> int:
         return sum(n.nbytes for n in self._needs[device] if n.key in self.kept or not n.may_leave)
 
-    def watch(self) -> bool:
-        """For "auto", after each step. True if it has planned anew."""
+    def watch(self) -> None:
+        """For "auto", after each step."""
         self._steps += 1
         changed = False
         for device in self._needs:
@@ -99,4 +99,3 @@ class Budget:
                 self._room[device] = usable - others
         if changed:
             self.plan("auto", [need for own in self._needs.values() for need in own])
-        return changed

@@ -27,17 +27,24 @@ class Job:
         row: Row | None = None,
         picks: Tensor | None = None,
         picked: Collection[str] = (),
+        is_empty: bool = False,
         **row_options: Any,
     ) -> None:
         """`tensors` go by name, and are walked in `order`. Of the `picked`, only rows `picks` are.
 
         `row` works out the scalars and the cells. Without one, the schedule is one Map, whose row
-        does that too.
+        does that too. A weight that `is_empty` only counts: a mean of nothing would be NaN.
         """
         self.schedule, self._order = schedule, order
         self.shape, self.device = tuple(tensors["grad"].shape), tensors["weight"].device
         self.uses: dict[str, list[tuple[Row, int]]] = defaultdict(list)
         """For each name, the rows that hold its address, and where."""
+        self.first = schedule.first_write if is_empty else 0
+        """The pass that a step starts at."""
+        self.rows: list[list[Row]] = [[]] * (self.first + 1)
+        if row and is_empty:
+            self.row: Row = row
+            return
         kept = (name for name, scratch in schedule.scratch.items() if not scratch.transient)
         self.scratch = {name: self._allocate(name) for name in kept}
         tensors, small = {**tensors, **self.scratch}, {*self.scratch, *schedule.lines}
@@ -69,13 +76,6 @@ class Job:
         maps = (each.before if isinstance(each, Call) else each for each in schedule.passes)
         self.rows = [list(map(bound, m.loops)) if isinstance(m, Map) else [] for m in maps]
         self.row = row or self.rows[0][0]
-        self.first = 0
-        """The pass that a step starts at."""
-
-    def only_count(self) -> None:
-        """For a weight with no elements: the mean of nothing would leave NaN in its state."""
-        self.first = self.schedule.first_write
-        del self.rows[self.first + 1 :]
 
     def shape_over(self, dims: Dims) -> tuple[int, ...]:
         """A complex weight's last dimension, of two reals, goes with all the others."""

@@ -34,6 +34,8 @@ class Surroundings:
     ordinals: Ordinals
     offload: Offload | None = None
     norm: Norm = field(default_factory=Norm)
+    has_new_state: bool = False
+    """A step has made or converted state since the budget last looked."""
 
 
 class Mended:

@@ -193,18 +193,20 @@ class Roster:
         self.budget.plan(limit, [] if limit is None else needs_of(self.rule_of, groups, states))
 
     def _place(self, slots: Sequence[ParameterSlot], groups: Groups, states: States) -> None:
-        moved = []
+        before = {id(slot.weight): slot.offloaded for slot in self.slots}
         for slot in slots:
             offloaded = slot.group.read["offload"] and id(slot.weight) not in self.budget.kept
             if offloaded != slot.offloaded:
-                moved += [slot] if slot.watches and states.get(slot.weight) else []
                 slot.offloaded = offloaded
                 slot.forget()
+        moved = (s for s in slots if before.get(id(s.weight), s.offloaded) != s.offloaded)
         # Those that leave go first, so that the device never holds both their state and others'.
         for slot in sorted(moved, key=lambda slot: not slot.offloaded):
-            with Naming(slot.name):
-                state = states[slot.weight]
-                state.update(conformed(slot.weight, state, slot.find_storage(), slot.options()))
+            if state := states.get(slot.weight):
+                with Naming(slot.name):
+                    placed = conformed(slot.weight, state, slot.find_storage(), slot.options())
+                if placed.keys() == state.keys():  # A new format waits for a step that is taken.
+                    state.update(placed)
         self.route_gradients(groups)
         if self.offload:
             resident = {id(slot.weight) for slot in slots if not slot.offloaded}
@@ -214,8 +216,14 @@ class Roster:
         self.around.offload = (self.offload or Offload()) if offloads else None
 
     def watch_memory(self, states: States) -> None:
-        """After a step."""
-        if self.whole["device_budget"] == "auto" and self.budget.watch():
+        """After a step. A plan cannot foresee opaque state, or a weight that thaws or is cast."""
+        kept = self.budget.kept
+        if self.whole["device_budget"] == "auto":
+            self.budget.watch()
+        if self.around.has_new_state and self.whole["device_budget"] is not None:
+            self.plan(self._sources, states)
+        self.around.has_new_state = False
+        if self.budget.kept is not kept and self.budget.kept != kept:
             self._place(self.slots, self._sources, states)
 
     def route_gradients(self, groups: Groups) -> None:

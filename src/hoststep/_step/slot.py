@@ -142,7 +142,8 @@ class ParameterSlot(Slot):
     def _schedule(self, update: Update, order: Order) -> Schedule:
         mesh_dims = self.split.mesh_dims if self.split else ()
         divided = frozenset(self.weight.placements[dim].dim for dim in mesh_dims)
-        return schedule(update, order[: self.weight.dim()], divided)
+        ndim = self.weight.dim()  # Outside its mesh, a local tensor has one dimension.
+        return schedule(update, order[:ndim] if len(order) >= ndim else (*range(ndim),), divided)
 
     def involves_other_ranks(self) -> bool:
         """It can tell before it has been built."""
@@ -206,10 +207,9 @@ class ParameterSlot(Slot):
             check(kernel, [written[0], *(whole.get(b.name) for b in kernel.buffers[1:])])
         else:
             of_rows = self._row_options | (numbers if is_one_row else {})
-            self.job = Job(self.schedule, tensors, order, row, **of_rows)
+            is_empty = not (param.numel() and shards.is_here(param))
+            self.job = Job(self.schedule, tensors, order, row, is_empty=is_empty, **of_rows)
             row = self.job.row
-            if not param.numel():
-                self.job.only_count()
         assert row
 
         # A row's addresses are its kernel's buffers, then the cells, then spare ones.
@@ -225,7 +225,7 @@ class ParameterSlot(Slot):
         found_natively = weight is param and not (is_sparse or self.trades)
         self._built_for = _outline(gradient, state)
         shares = bool(storage.shared_formulas) or storage.needs_all_weights
-        self.only_counts = cells == 1 and not (is_sparse or shares or self.schedule.opaque)
+        self.only_counts = cells == 1 and not (is_sparse or shares or self.schedule.needs_host)
         """Whether the host's part of an update is just to add one to the count."""
         special = options["undo"] or shares or not (found_natively and is_one_row)
         self.fill(watches, row, links, len(state) * found_natively, special)

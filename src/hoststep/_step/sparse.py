@@ -72,6 +72,8 @@ class Selection:
 
     def put(self, tensor: Tensor, values: Tensor, per_block: bool = False) -> None:
         index = self._index_for(per_block)
+        if values.device != tensor.device:  # State can move between a step and its rollback.
+            index, values = tuple(x.to(tensor.device) for x in index), values.to(tensor.device)
         if len(index) == 1:
             tensor.detach().index_copy_(0, index[0], values)
         else:

@@ -1,7 +1,8 @@
 """Takes a step that needs more than one launch: it feeds the executor, and keeps the books."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,9 @@ from hoststep._step.slot import ParameterSlot
 
 class Step(Mended):
     """A weight's bookkeeping follows its update at once, so it steps whole or not at all."""
+
+    shared: Mapping[tuple[Any, str], float] = {}
+    """The executor's, for the groups and rules of the weights that have stepped."""
 
     def run(self, past: undo.Past | None, pause: Callable[[], None] = lambda: None) -> None:
         """With `undo`, what takes it back is appended to `past`. The caller holds signals back."""
@@ -42,7 +46,9 @@ class Step(Mended):
             with torch.no_grad():
                 self._run_placed()
         finally:  # The executor refers to the step, which must let go of the gradients at once.
-            self.shared = self.executor.shared
+            if shared := self.executor.shared:
+                owners = {x for slot in self.stepped for x in (slot.group, slot.group.rule)}
+                self.shared = {key: number for key, number in shared.items() if key[0] in owners}
             del self.executor
 
     def _run_placed(self) -> None:
@@ -153,6 +159,7 @@ class Step(Mended):
     def adopt_state(self, slot: ParameterSlot, cursor: Cursor | None) -> dict[str, object]:
         """Puts the slot's new state in the optimizer's. Gives what that replaced."""
         new = self.new_states.pop(id(slot.weight), None)
+        self._around.has_new_state |= new is not None
         if cursor and cursor.job.schedule.opaque:
             new = (new or self.states[slot.weight]) | calls.opaque_state(cursor)
         if new is None:

@@ -35,8 +35,10 @@ class Stepper(Roster):
     skipped = False
     past: undo.Past | None = None
     """What takes back the last step. Empty if that was skipped."""
-    _unsettled: tuple[Callable[[], bool], list[Tensor]] | None = None
-    """Whether a device has taken the last step, and the counts that assume so."""
+    _unsettled: tuple[Callable[[], bool], list[Tensor], float] | None = None
+    """Whether a device has taken the last step, the counts that assume so, and the first count
+    as it was before.
+    """
 
     def step(self, groups: Groups, states: States, loss_scale: float, overflowed: bool) -> None:
         """`overflowed` is GradScaler's verdict. The caller has settled the last step."""
@@ -54,7 +56,6 @@ class Stepper(Roster):
             if not proceeds or self._launch(table, written, 1 / loss_scale):
                 self.skipped, self.past = not proceeds, None
                 return
-            self._unsettled = None
         self._run_with_care(table, states, verdict, loss_scale, overflowed)
 
     @staticmethod
@@ -126,20 +127,24 @@ class Stepper(Roster):
         if not (norm.is_on_host() or self.whole["undo"] or self.averages):
             slots = [table.slots[index] for index in table.active()]
             # Kernels obey the norm themselves, so the host has only the counts to take back.
-            if all(slot.only_counts for slot in slots) and not (step and step.new_states):
-                self._unsettled = norm.verdict(), [states[slot.weight]["step"] for slot in slots]
+            is_routine = not (step and (step.new_states or step.ghosts))
+            if slots and is_routine and all(slot.only_counts for slot in slots):
+                counts = [states[slot.weight]["step"] for slot in slots]
+                self._unsettled = norm.verdict(), counts, counts[0].item()
                 return True
         return norm.verdict()()
 
     def settle(self) -> None:
         """Finds out whether the device skipped the last step. Whatever reads counts calls this."""
         if self._unsettled:
-            proceeded, counts = self._unsettled
-            self.skipped = not proceeded()
+            proceeded, counts, before = self._unsettled
+            skipped = not proceeded()
             with Uninterrupted():
                 self._unsettled = None
-                for count in counts if self.skipped else ():
-                    count.data.sub_(1)
+                if counts[0].item() != before:  # Otherwise an error came before the launch.
+                    self.skipped = skipped
+                    for count in counts if skipped else ():
+                        count.data.sub_(1)
 
     def _run_with_care(
         self,
@@ -176,7 +181,6 @@ class Stepper(Roster):
         try:
             step.run(past, pause)
         except BaseException as error:
-            self._unsettled = self._unsettled if step.stepped else None
             if step.stepped:
                 self.skipped, self.past = False, past
                 advice = "" if past is None else " rollback() takes that back."
@@ -187,14 +191,14 @@ class Stepper(Roster):
                 )
             raise
         finally:
-            self.set_shared(step.shared if step.stepped else {}, past)
+            self.set_shared(step.shared, past)
 
     def set_shared(self, shared: Mapping[Any, float], past: undo.Past | None) -> None:
         """Writes the numbers that a step has worked out for a group, or for all of a rule's."""
         for (owner, name), number in shared.items():
             for group, source in self.groups():
                 if owner is group or owner is group.rule:
-                    _set_number(source, name, number, group.read[name], past)
+                    _set_number(source, name, number, past)
 
     def finish_step(
         self, idle: Iterable[ParameterSlot], states: States, past: undo.Past | None
@@ -204,8 +208,7 @@ class Stepper(Roster):
             averages.move(slot, states, past)
         for group, source in self.groups() if self.averages else ():
             if group.read["ema_warmup"] and group.read["ema_decay"] is not None:
-                steps = group.current()[AVERAGED_STEPS]
-                _set_number(source, AVERAGED_STEPS, steps + 1, steps, past)
+                _set_number(source, AVERAGED_STEPS, group.current()[AVERAGED_STEPS] + 1, past)
 
     def roll_back(self, states: States) -> None:
         if self.past is None:
@@ -218,9 +221,7 @@ class Stepper(Roster):
             self.past = None
 
 
-def _set_number(
-    group: dict[str, Any], key: str, new: float, old: float, past: undo.Past | None
-) -> None:
+def _set_number(group: dict[str, Any], key: str, new: float, past: undo.Past | None) -> None:
     if past is not None:
-        past.append(undo.GroupNumber(group, key, old))
+        past.append(undo.GroupNumber(group, key, group.get(key, undo.ABSENT)))
     group[key] = new

@@ -26,6 +26,13 @@ def _writing(tensor: Tensor) -> AbstractContextManager[object]:
     return torch.inference_mode() if tensor.is_inference() else nullcontext()
 
 
+def _put_back(entries: dict[str, Any], key: str, old: object) -> None:
+    if old is ABSENT:
+        entries.pop(key, None)
+    else:
+        entries[key] = old
+
+
 def trade(slot: ParameterSlot, state: StateDict) -> None:
     """Each state tensor stays the same object."""
     for buffer, backup in zip(slot.storage.buffers, slot.backups[1:], strict=True):
@@ -114,10 +121,7 @@ class Entry:
             with _writing(state[key]):
                 state[key].data.fill_(number)  # As a step does, it leaves the version.
         for key, old in self.replaced.items():
-            if old is ABSENT:
-                state.pop(key, None)
-            else:
-                state[key] = old
+            _put_back(state, key, old)
         if not state:
             del states[self.param]
         increment_version([self.param])
@@ -149,13 +153,13 @@ class GroupNumber:
 
     group: dict[str, Any]
     key: str
-    old: float
+    old: object
 
     def check(self, states: States) -> None:
         pass
 
     def restore(self, states: States) -> None:
-        self.group[self.key] = self.old
+        _put_back(self.group, self.key, self.old)
 
 
 Past = list[Entry | Overwritten | GroupNumber]

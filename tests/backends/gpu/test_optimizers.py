@@ -2,6 +2,7 @@
 
 import math
 from itertools import cycle, product
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import hoststep
 import hoststep.deepspeed
+from hoststep._step.stepper import Stepper
 from tests.backends.gpu.machines import AUTOGRAD_MACHINES, SYCL_MACHINES, machine_called, simulated
 from tests.optim.catalogue import BF16, F16, F32, F64, INT8, PUBLIC, parameters, through_a_file
 from tests.ranks import run_to_the_end
@@ -187,6 +189,50 @@ def test_a_step_with_a_bad_gradient_is_skipped(name, cuda):
     assert_as_on_cpu(cuda, run)
 
 
+def test_a_torch_call_never_sees_the_gradient_of_a_skipped_step(cuda):
+    @hoststep.torch_call
+    def finite(grad):  # As an SVD does.
+        assert grad.cpu().isfinite().all()
+        return grad
+
+    @hoststep.optimizer()
+    def Fussy(weight, grad, state, *, lr=0.1):
+        return weight - lr * finite(grad)
+
+    with cuda() as device:
+        training = Training(Fussy, device, shapes=[(3,)], skip_nonfinite=True)
+        before = training.steps(1)
+        training.params[0].grad[1] = math.nan
+        training.optimizer.step()
+        assert training.optimizer.step_skipped
+        assert_same(contents(training.optimizer), before)
+
+
+def test_ctrl_c_between_a_bad_norm_and_the_launch_leaves_the_counts(cuda):
+    with cuda() as device:
+        training = Training(hoststep.AdamW, device, shapes=[(3,)], skip_nonfinite=True)
+        before = training.steps()
+        training.params[0].grad[1] = math.nan
+        interrupt = mock.patch.object(Stepper, "_launch", side_effect=KeyboardInterrupt)
+        with interrupt, pytest.raises(KeyboardInterrupt):
+            training.optimizer.step()
+        assert_same(contents(training.optimizer), before)
+
+
+def test_sparse_rows_are_rolled_back_after_their_state_has_left(cuda):
+    with cuda() as device:
+        table = torch.ones(4, 2, device=device)
+        optimizer = hoststep.SparseAdam([table], undo=True)
+        for _ in range(2):
+            before = contents(optimizer)
+            table.grad = torch.eye(4, 2).to_sparse(1).to(device)
+            optimizer.step()
+        optimizer.param_groups[0]["offload"] = True
+        assert optimizer.memory()["host"] and optimizer.state[table]["exp_avg"].is_cpu
+        optimizer.rollback()
+        assert_same(contents(optimizer), before)
+
+
 def test_two_gpus_and_the_cpu_under_one_norm(cuda):
     def run(device):
         devices = ["cuda:1", "cpu", device] if device.type == "cuda" else device
@@ -204,6 +250,19 @@ def test_state_split_between_the_gpu_and_the_host(cuda):
         return found
 
     assert_as_on_cpu(cuda, run)
+
+
+def test_the_state_of_a_weight_with_no_gradient_follows_the_budget(cuda):
+    with cuda() as device:
+        options = {"shapes": [(4,)] * 2, "offload": True, "device_budget": 64}
+        training = Training(hoststep.AdamW, device, **options)
+        optimizer, (idle, _) = training.optimizer, training.params
+        training.steps(1)
+        idle.grad = None
+        for limit, where in (0, "cpu"), (64, "cuda"):
+            optimizer.param_groups[0]["device_budget"] = limit
+            optimizer.step()
+            assert optimizer.state[idle]["exp_avg"].device.type == where
 
 
 def test_transposed_weights_and_unaligned_gradients(cuda):
