@@ -285,7 +285,7 @@ class ParameterSlot(Slot):
 
     def has_outgrown_count(self, state: StateDict) -> bool:
         """fp32 cannot count further, so `build` must give it a float64."""
-        return state["step"].dtype is torch.float32 and read_step(state) >= WIDE_COUNT
+        return state["step"].dtype is torch.float32 and state["step"].item() >= WIDE_COUNT
 
     def refuse(self, state: StateDict) -> NoReturn:
         """Raises the fault that its formulas have found."""
