@@ -107,6 +107,14 @@ def test_a_batched_call_gets_equal_shapes_together():
     assert [param.unique().item() for param in params] == [0, -2, -4]
 
 
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell's background job starts with it ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def _interrupt():
     signal.raise_signal(signal.SIGINT)
 
@@ -117,6 +125,7 @@ def _raise():
 
 @over("options", {}, {"offload": True}, {"offload": True, "undo": True})
 @pytest.mark.parametrize("failure", [_raise, _interrupt])
+@pytest.mark.usefixtures("ctrl_c_raises")
 def test_a_failure_in_a_call_leaves_each_tensor_whole(failure, options, monkeypatch):
     monkeypatch.setattr(calls, "BATCH_ELEMENTS", 1)
     made = []
