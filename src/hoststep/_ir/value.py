@@ -44,11 +44,12 @@ class Value:
         exact = attr.hex() if isinstance(attr, float) else attr  # Tells -0.0 from 0.0.
         # A key that held a user's function would keep its owner, and so this value, alive.
         key = op, type, tuple(map(id, args)), ref(attr) if op == "torch_call" else exact
-        with _MAKING:
-            if (value := _MADE.get(key)) is None:
-                value = _MADE[key] = super().__new__(cls)
-                vars(value).update(op=op, type=type, args=args, attr=attr)
+        if (value := _MADE.get(key)) is not None:
             return value
+        value = super().__new__(cls)
+        vars(value).update(op=op, type=type, args=args, attr=attr)
+        with _MAKING:
+            return _MADE.setdefault(key, value)
 
     def __repr__(self) -> str:  # The dataclass's own takes exponential time on a shared graph.
         return f"<{self.type.value} {self.op}{'' if self.attr is None else f' {self.attr!r}'}>"

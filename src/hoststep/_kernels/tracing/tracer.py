@@ -49,6 +49,8 @@ class Tracer:
             self.surroundings = self._look_around()
 
     def trace(self, case: Case) -> Trace:
+        if (known := self._traces.get(case)) is not None:  # No step waits for another's tracing.
+            return known
         with _TRACING:
             if case not in self._traces:
                 self._traces[case] = self._checked(case)
