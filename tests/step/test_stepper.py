@@ -229,6 +229,16 @@ class TestOptions:
         self.set(pair, lr=0.2)
         pair.step()
 
+    def test_an_option_in_the_place_of_another_key(self):
+        pair = Pair(grouped=True)
+        group = pair.ours.param_groups[1]
+        group["note"] = 1.0
+        pair.step()
+        del group["note"]
+        group["ema_decay"] = 0.5
+        pair.step()
+        assert "weight_ema" in pair.ours.state[pair.weights[1]]
+
     def test_a_removed_key_takes_the_optimizers_default(self):
         pair = Pair(grouped=True)
         for _ in range(2):

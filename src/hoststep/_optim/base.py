@@ -186,7 +186,7 @@ class BaseOptimizer(Optimizer):
             scale = read_loss_scale(scale * scaler_scale)
         with self._lock:
             self._refuse_under_average("step()")
-            self._stepper.step(self.param_groups, self.state, scale, overflowed)
+            self._stepper.step(self.param_groups, vars(self)["state"], scale, overflowed)
 
     def _refuse_in_backward(self, action: str) -> None:
         if self._in_backward:

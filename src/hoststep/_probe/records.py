@@ -97,6 +97,8 @@ class WatchRecord(ctypes.Structure):
 
 
 class GroupRecord(ctypes.Structure):
+    """It has an OptionRecord for each item of the param group, in the dict's order."""
+
     _fields_ = word_fields("options", "option_count", "changed")
 
 
@@ -104,7 +106,7 @@ class OptionRecord(ctypes.Structure):
     _fields_ = (
         *word_fields(
             "key",
-            "expected",  # The object that was read, zero if the group had none, or NEVER.
+            "expected",  # The object that was read, NEVER, or ANYTHING.
             "number",  # Zero, or where a float from `low` to below `high` goes without Python.
         ),
         *((name, ctypes.c_double) for name in ("expected_number", "low", "high")),
@@ -119,3 +121,5 @@ def word_of(field: Any) -> int:
 
 NEVER = 1
 """Expected in place of an object that can change from within, such as a list or a tensor."""
+ANYTHING = 2
+"""Expected under a key that is no option."""

@@ -3,14 +3,15 @@
 import ctypes
 from array import array
 from collections.abc import Iterable, Mapping
-from typing import Any
+from operator import is_
+from typing import Any, cast
 
 import torch
 
 from hoststep._backends.words import start_of
 from hoststep._kernels import Rule, form_of, noise_scalars, numbers_in, numbers_of
 from hoststep._options import WHOLE, Options, Within, read_option
-from hoststep._probe.records import NEVER, GroupRecord, OptionRecord, Verdict
+from hoststep._probe.records import ANYTHING, NEVER, GroupRecord, OptionRecord, Verdict
 
 _ABSENT, _UNREAD = object(), object()
 _IMMUTABLE = {float, int, bool, str, type(None), type, torch.dtype}
@@ -47,10 +48,8 @@ class Group:
         self._switches: set[str] = set()
         self._seen = dict.fromkeys(self.read, _UNREAD)
         """The objects that were read. The probe knows them by address, so they must live."""
-        self._watches = (OptionRecord * len(self.read))()
-        self._record = GroupRecord(
-            options=ctypes.addressof(self._watches), option_count=len(self.read)
-        )
+        self._keys: list[Any] = []
+        self._record = GroupRecord()
         self.address = ctypes.addressof(self._record)
         self.refresh(group, where)
 
@@ -81,7 +80,10 @@ class Group:
     def refresh(self, group: Mapping[str, Any], where: str) -> bool:
         """Reads what has changed. False if that is more than numbers."""
         self._mark_changed()
-        for index, (name, seen) in enumerate(self._seen.items()):
+        keys = list(dict.keys(cast(dict[str, Any], group)))
+        if len(keys) != len(self._keys) or not all(map(is_, keys, self._keys)):
+            self._expect(keys)
+        for name, seen in self._seen.items():
             found = group.get(name, _ABSENT)
             if found is seen:
                 continue
@@ -92,22 +94,32 @@ class Group:
             self._seen[name], self.read[name] = _UNREAD, value  # In case of an interrupt.
             for part, number in numbers_in(name, value):
                 self.numbers[self._places[part]] = number
-            self._watch(index, name, found)
+            if found is not _ABSENT:
+                self._watch(name, found)
             self._seen[name] = found if _is_immutable(given) else _UNREAD
         for name, at in self._float_options.items():  # The probe may have left another float.
             self.numbers[at] = self.read[name]
         return True
+
+    def _expect(self, keys: list[Any]) -> None:
+        """The probe walks the dict in its own order, which is quicker than looking options up."""
+        self._keys, self._record.option_count = [], 0  # In case of an interrupt.
+        self._seen = dict.fromkeys(self.read, _UNREAD)
+        watches = (OptionRecord(key=id(key), expected=ANYTHING) for key in keys)
+        self._watches = (OptionRecord * len(keys))(*watches)
+        self._record.options = ctypes.addressof(self._watches)
+        self._keys, self._record.option_count = keys, len(keys)
 
     def _needs_another_kernel(self, name: str, value: Any) -> bool:
         old = self.read[name]
         switched = name in self._switches and bool(value) != bool(old)
         return switched or form_of(value) != form_of(old)
 
-    def _watch(self, index: int, name: str, found: Any) -> None:
+    def _watch(self, name: str, found: Any) -> None:
         """Tells the probe which object to expect, and which floats it may take in its place."""
-        expected = 0 if found is _ABSENT else id(found) if _is_immutable(found) else NEVER
-        limits = self._spec.readers[name]
-        watch = OptionRecord(key=id(name), expected=expected)
+        index, limits = self._keys.index(name), self._spec.readers[name]
+        expected = id(found) if _is_immutable(found) else NEVER
+        watch = OptionRecord(key=id(self._keys[index]), expected=expected)
         if isinstance(limits, Within) and name not in self._switches and name not in WHOLE:
             watch.number = start_of(self.numbers) + 8 * self._places[name]
             watch.expected_number, watch.low, watch.high = self.read[name], limits.low, limits.high

@@ -41,7 +41,9 @@ class Stepper(Roster):
     """
 
     def step(self, groups: Groups, states: States, loss_scale: float, overflowed: bool) -> None:
-        """`overflowed` is GradScaler's verdict. The caller has settled the last step."""
+        """`overflowed` is GradScaler's verdict."""
+        if self._unsettled:
+            self.settle()
         held: list[Any] = []
         written: list[Tensor] = []
         found = states if isinstance(states, dict) else {}

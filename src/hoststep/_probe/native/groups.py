@@ -2,7 +2,7 @@
 
 import ctypes
 
-from hoststep._backends.llvm_text import Function
+from hoststep._backends.llvm_text import Function, pointer
 from hoststep._probe.native.objects import (
     Offsets,
     c_call,
@@ -14,6 +14,7 @@ from hoststep._probe.native.objects import (
     same,
 )
 from hoststep._probe.records import (
+    ANYTHING,
     GroupRecord,
     OptionRecord,
     SlotRecord,
@@ -25,20 +26,28 @@ _PARAMS = "params"
 
 
 def _check_options(code: Function, group: str, record: str, offsets: Offsets) -> None:
-    with code.loop(0, code.get(record, GroupRecord.option_count)) as index:
+    count = code.get(record, GroupRecord.option_count)
+    has_as_many = code.integer("icmp eq", c_call(code, "i64", "PyDict_Size", group), count)
+    with code.when(code.let(f"xor i1 {has_as_many}, true")):
+        code.set(record, GroupRecord.changed, Verdict.REREAD)
+    position, item = code.variable("i64", 0), (code.variable("ptr"), code.variable("ptr"))
+    with code.loop(0, code.choose(has_as_many, count, 0)) as index:
         options = code.get(record, GroupRecord.options, "ptr")
         option = code.element(f"[{ctypes.sizeof(OptionRecord)} x i8]", options, index)
-        value = c_call(
-            code, "ptr", "PyDict_GetItem", group, code.get(option, OptionRecord.key, "ptr")
+        c_call(code, "i32", "PyDict_Next", group, position, *item)
+        key, value = (code.read("ptr", found) for found in item)
+        is_there = same(code, key, code.get(option, OptionRecord.key, "ptr"))
+        expected = code.get(option, OptionRecord.expected, "ptr")
+        as_expected = code.either(
+            same(code, value, expected), same(code, expected, pointer(ANYTHING))
         )
-        as_expected = same(code, value, code.get(option, OptionRecord.expected, "ptr"))
-        understood = code.variable("i1", as_expected)
+        understood = code.variable("i1", code.both(is_there, as_expected))
         place = code.get(option, OptionRecord.number, "ptr")
-        with code.when(code.let(f"icmp ne ptr {place}, null")):
+        with code.when(code.both(is_there, code.let(f"icmp ne ptr {place}, null"))):
             number = code.variable(
                 "double", code.get(option, OptionRecord.expected_number, "double")
             )
-            other = code.let(f"xor i1 {code.either(as_expected, same(code, value, 'null'))}, true")
+            other = code.let(f"xor i1 {as_expected}, true")
             with code.when(other), code.when(is_a(code, value, known(float), offsets)):
                 new = c_call(code, "double", "PyFloat_AsDouble", value)
                 low, high = (

@@ -7,6 +7,7 @@ from hoststep._backends.llvm_text import Function, pointer
 
 PYTHON_FUNCTIONS = (
     "PyDict_GetItem",
+    "PyDict_Next",
     "PyDict_Size",
     "PyFloat_AsDouble",
     "PyList_Append",
