@@ -76,8 +76,11 @@ def report(title, times, peers):
 
 def time_all_reduce(contenders, rounds):
     ranks = dist.get_world_size()
-    peers = {"gloo": GLOO} | ({"DeepSpeed": DEEPSPEED} if DEEPSPEED in contenders else {})
     for dtype in (torch.float32, torch.bfloat16):
+        # DeepSpeed's bf16 sum dies of an illegal instruction without AVX-512.
+        if dtype is torch.bfloat16 and torch.backends.cpu.get_cpu_capability() != "AVX512":
+            contenders = {name: call for name, call in contenders.items() if name != DEEPSPEED}
+        peers = {"gloo": GLOO} | ({"DeepSpeed": DEEPSPEED} if DEEPSPEED in contenders else {})
         for label, size in SIZES.items():
             tensor = torch.empty(size // dtype.itemsize, dtype=dtype)
             for name, all_reduce in contenders.items():
