@@ -249,12 +249,14 @@ class TestBitsandbytes:
             ours.load_state_dict(theirs.state_dict())
 
 
-@over("kind", ADAM, ADAMW, hoststep.RAdam)
-def test_timms_legacy_radam_is_refused_until_its_groups_say_how_it_decays(kind):
-    with refused(optimizer := kind([weight([0.9])]), "legacy RAdam"):
-        optimizer.load_state_dict(by_hand(STEPPED, weight_decay=0.1))
-    optimizer.load_state_dict(by_hand(STEPPED, weight_decay=0.1, decoupled_weight_decay=True))
-    assert optimizer.param_groups[0]["decoupled_weight_decay"]
+def test_a_checkpoint_with_only_adams_four_options_loads():
+    param = weight([0.9], 1)
+    optimizer = hoststep.AdamW([param])
+    group = {"params": [0], "lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+    state = {"step": 1, "exp_avg": torch.tensor([0.1]), "exp_avg_sq": torch.tensor([0.001])}
+    optimizer.load_state_dict({"state": {0: state}, "param_groups": [group]})
+    optimizer.step()
+    assert_near(param, 0.8)
 
 
 @over("warmup_steps", 0, 10)

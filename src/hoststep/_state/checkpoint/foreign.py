@@ -86,18 +86,6 @@ def _is_schedule_free_of_paper(group: Mapping[str, Any]) -> bool:
     return math.isclose(reported, folded) and not math.isclose(reported, rate, rel_tol=1e-6)
 
 
-def refuse_legacy_radam(saved: Mapping[str, Any], rule: Rule) -> None:
-    """timm's has only Adam's four numbers for options, and its decay is decoupled."""
-    options = saved.keys() - {"params", "param_names", "initial_lr", "lr_scale", "buffer"}
-    is_bare = options == {"lr", "betas", "eps", "weight_decay"}
-    differs = rule.name in ("Adam", "AdamW") or (rule.name == "RAdam" and saved.get("weight_decay"))
-    if rule.sealed and is_bare and differs:
-        raise ValueError(
-            f"its options may be those of timm's legacy RAdam; if it is for {rule.name}, set "
-            "'decoupled_weight_decay' in its groups, to True for AdamW or for timm's RAdam"
-        )
-
-
 def translate_group(
     saved: Mapping[str, Any], live: Mapping[str, Any], rule: Rule, fixed: Mapping[str, Any]
 ) -> dict[str, Any]:

@@ -85,13 +85,10 @@ def _merged(
             f"{FORMAT_VERSION}; upgrade hoststep to load a newer one"
         )
     notes.check_rule(saved, group, rule)
-    of_bitsandbytes = VERSION_KEY not in saved and any(bitsandbytes.wrote(s, rule) for s in states)
-    if of_bitsandbytes:
+    if VERSION_KEY not in saved and any(bitsandbytes.wrote(state, rule) for state in states):
         saved = bitsandbytes.translate_group(saved, rule)
     begun = [s for s in states if holds_any(s, rule.states) and not lookup.is_unstarted(s)]
     taken = foreign.translate_group(saved, group, rule, fixed)
-    if not of_bitsandbytes and any("step" in state for state in begun):
-        foreign.refuse_legacy_radam(saved, rule)
     if "step" not in group and any(s.get("step") is None for s in begun):
         taken.pop("step", None)  # It becomes each weight's count.
     merged = {**group, **{n: v for n, v in taken.items() if n not in _FROM_CONSTRUCTOR}, **fixed}
