@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hoststep._kernels import Rule
@@ -60,7 +59,8 @@ class Count(Receiver):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        plain, kwargs = tree_map_only(Count, lambda each: each.initial, (args, kwargs or {}))
+        given = args, kwargs or {}
+        plain, kwargs = torch.utils._pytree.tree_map_only(Count, lambda each: each.initial, given)
         result = func(*plain, **kwargs)
         is_unmoved = func in (Tensor.to, Tensor.cpu) and result is plain[0]
         return args[0] if is_unmoved else result
