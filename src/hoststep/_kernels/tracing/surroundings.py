@@ -212,7 +212,7 @@ class Surroundings:
                 root = self._read(
                     function.__globals__.get, path.name, _MISSING, of=function.__globals__
                 )
-                root = function.__builtins__.get(path.name) if root is _MISSING else root  # type: ignore[attr-defined]
+                root = function.__builtins__.get(path.name) if root is _MISSING else root
             elif path.name in cells:
                 root = self._read(_cell_contents, cells[path.name])
             else:
