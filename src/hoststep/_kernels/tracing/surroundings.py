@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -212,7 +212,9 @@ class Surroundings:
                 root = self._read(
                     function.__globals__.get, path.name, _MISSING, of=function.__globals__
                 )
-                root = function.__builtins__.get(path.name) if root is _MISSING else root
+                if root is _MISSING:
+                    # mypy knows this attribute on a first run, but not from its cache.
+                    root = cast(Any, function).__builtins__.get(path.name)
             elif path.name in cells:
                 root = self._read(_cell_contents, cells[path.name])
             else:
